@@ -112,3 +112,21 @@ $(MCP_PEERS): Makefile | $(NODE)
 		--prefix .tools/mcp $(MCP_PACKAGES)
 	ln -sf $(abspath $(NODE)) .tools/mcp/node
 	@touch $@
+
+# Real PostgreSQL and Temporal servers, which the tests start. Those on PATH are used first.
+TEMPORAL := $(or $(shell command -v temporal),.tools/temporal/bin/temporal)
+
+.PHONY: test-cluster bench-cluster
+test-cluster: $(READY) $(TEMPORAL)
+	$(BIN)/pytest -q -n 2 -m cluster
+
+bench-cluster: $(READY) $(TEMPORAL)
+	@$(BIN)/python -m benchmarks.cluster
+
+.tools/temporal/bin/temporal:
+	@command -v micromamba >/dev/null || { echo "Put Temporal's command on PATH, or install micromamba so that make can fetch it." >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/temporal --override-channels -c conda-forge temporalio-cli
+
+.PHONY: soak
+soak: $(READY)
+	$(BIN)/python -m tests.soak --turns 10000

@@ -15,7 +15,7 @@ from pullcord import Agent, JournalError, OwnerReplaced, Runtime, Status, UsageE
 from pullcord.core import events as ev
 from pullcord.core.reports import Work
 from pullcord.core.summary import Summary
-from pullcord.journal import Journal, sqlite
+from pullcord.journal import Journal, schema, sqlite
 from pullcord.journal.owners import new_owner
 from pullcord.testing import ScriptedModel
 from tests.durability.support import locked, refusing, soon, sql
@@ -310,20 +310,20 @@ async def test_a_migration_is_all_or_nothing_runs_once_and_shuts_out_the_older_r
     journal, journal_path, monkeypatch
 ):
     await journal.write(new_turn("t", note(1)))
-    released, version = sqlite.MIGRATIONS, len(sqlite.MIGRATIONS)
+    released, version = schema.MIGRATIONS, len(schema.MIGRATIONS)
     add, fill = (
         "ALTER TABLE turns ADD COLUMN runs INTEGER DEFAULT 0",
         "UPDATE turns SET runs = runs + 1",
     )
     with monkeypatch.context() as newer:
-        newer.setattr(sqlite, "MIGRATIONS", (*released, (add,), ("SELECT nonsense",)))
+        newer.setattr(schema, "MIGRATIONS", (*released, (add,), ("SELECT nonsense",)))
         with pytest.raises(JournalError):
             sqlite.connect(str(journal_path))
         assert sql(journal_path, "PRAGMA user_version") == [(version,)]
         with pytest.raises(sqlite3.OperationalError, match="no such column"):
             sql(journal_path, "SELECT runs FROM turns")
 
-        newer.setattr(sqlite, "MIGRATIONS", (*released, (add,), (fill,)))
+        newer.setattr(schema, "MIGRATIONS", (*released, (add,), (fill,)))
         opening = [asyncio.to_thread(sqlite.connect, str(journal_path)) for _ in range(4)]
         for db in await asyncio.gather(*opening):
             db.close()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from pullcord.core.errors import JournalError
+from pullcord.journal import schema
 
 MEMORY = ":memory:"
 APPLICATION_ID = 0x50554C4C  # "PULL"
@@ -16,68 +17,6 @@ LOCK_TIMEOUT_S = 5.0
 _LOCK_RETRY_S = 0.001
 _T = TypeVar("_T")
 _creating = threading.Lock()
-
-# Entry n takes a journal from format n to n + 1. A released entry is never edited.
-MIGRATIONS: tuple[tuple[str, ...], ...] = (
-    (
-        """CREATE TABLE turns (
-            key INTEGER PRIMARY KEY AUTOINCREMENT,
-            principal TEXT NOT NULL,
-            id TEXT NOT NULL,
-            conversation TEXT NOT NULL,
-            agent TEXT NOT NULL,
-            created_at REAL NOT NULL,
-            updated_at REAL NOT NULL,
-            seq INTEGER NOT NULL,
-            epoch INTEGER NOT NULL,
-            owner TEXT,
-            summary TEXT NOT NULL,
-            UNIQUE (id, principal))""",
-        "CREATE INDEX turns_by_conversation ON turns (principal, conversation, key)",
-        """CREATE TABLE events (
-            turn INTEGER NOT NULL,
-            seq INTEGER NOT NULL,
-            tag TEXT NOT NULL,
-            body TEXT NOT NULL,
-            PRIMARY KEY (turn, seq)) WITHOUT ROWID""",
-        "CREATE TABLE active (turn INTEGER PRIMARY KEY, samples TEXT NOT NULL)",
-        """CREATE TABLE owners (
-            id TEXT PRIMARY KEY,
-            host TEXT NOT NULL,
-            machine TEXT NOT NULL,
-            pid INTEGER NOT NULL,
-            birth TEXT NOT NULL,
-            lease_until REAL NOT NULL) WITHOUT ROWID""",
-        """CREATE TABLE early_stops (
-            principal TEXT NOT NULL,
-            turn_id TEXT NOT NULL,
-            expires_at REAL NOT NULL,
-            body TEXT NOT NULL,
-            PRIMARY KEY (principal, turn_id)) WITHOUT ROWID""",
-        """CREATE TABLE api_keys (
-            id TEXT PRIMARY KEY,
-            digest TEXT NOT NULL UNIQUE,
-            principal TEXT NOT NULL,
-            operator INTEGER NOT NULL,
-            created_at REAL NOT NULL,
-            revoked_at REAL) WITHOUT ROWID""",
-        "CREATE TABLE served (turn INTEGER PRIMARY KEY, digest TEXT NOT NULL, body TEXT NOT NULL)",
-        "CREATE INDEX served_by_digest ON served (digest, turn)",
-        """CREATE TABLE late_endings (
-            principal TEXT NOT NULL,
-            tool TEXT NOT NULL,
-            outcome TEXT NOT NULL,
-            count INTEGER NOT NULL,
-            PRIMARY KEY (principal, tool, outcome)) WITHOUT ROWID""",
-        """CREATE TABLE stewards (
-            id TEXT PRIMARY KEY,
-            name TEXT NOT NULL,
-            owner TEXT NOT NULL,
-            updated_at REAL NOT NULL,
-            report TEXT NOT NULL,
-            orders TEXT NOT NULL) WITHOUT ROWID""",
-    ),
-)
 
 
 def connect(location: str) -> sqlite3.Connection:
@@ -91,7 +30,7 @@ def connect(location: str) -> sqlite3.Connection:
             patiently(lambda: db.execute("PRAGMA journal_mode = WAL").fetchall())
             db.execute("PRAGMA synchronous = FULL")
             db.execute("PRAGMA secure_delete = ON")
-            if version < len(MIGRATIONS):
+            if version < len(schema.MIGRATIONS):
                 _migrate(db, location)
         except BaseException:
             db.close()
@@ -101,7 +40,7 @@ def connect(location: str) -> sqlite3.Connection:
 
 def check_not_migrated(db: sqlite3.Connection, location: str) -> None:
     """A newer release may have opened the file since this one did."""
-    if db.execute("PRAGMA user_version").fetchone()[0] > len(MIGRATIONS):
+    if db.execute("PRAGMA user_version").fetchone()[0] > len(schema.MIGRATIONS):
         _format_version(db, location)
 
 
@@ -200,10 +139,10 @@ def _format_version(db: sqlite3.Connection, location: str) -> int:
         raise JournalError(
             f"{location} is another program's database, not a journal; choose another path."
         )
-    if version > len(MIGRATIONS):
+    if version > len(schema.MIGRATIONS):
         raise JournalError(
             f"The journal {location} has format {version}, newer than this Pullcord's "
-            f"{len(MIGRATIONS)}; upgrade Pullcord."
+            f"{len(schema.MIGRATIONS)}; upgrade Pullcord."
         )
     return int(version)
 
@@ -211,8 +150,8 @@ def _format_version(db: sqlite3.Connection, location: str) -> int:
 def _migrate(db: sqlite3.Connection, location: str) -> None:
     with transaction(db, write=True):
         # Read again under the lock: another process may have got here first.
-        for migration in MIGRATIONS[_format_version(db, location) :]:
+        for migration in schema.MIGRATIONS[_format_version(db, location) :]:
             for statement in migration:
                 db.execute(statement)
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-        db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+        db.execute(f"PRAGMA user_version = {len(schema.MIGRATIONS)}")

@@ -1,0 +1,1 @@
+"""Spreading turns over the workers of a cluster."""

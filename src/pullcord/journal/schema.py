@@ -1,0 +1,63 @@
+"""The journal's tables, in SQLite's words. The PostgreSQL journal translates their types."""
+
+# Entry n takes a journal from format n to n + 1. A released entry is never edited.
+MIGRATIONS: tuple[tuple[str, ...], ...] = (
+    (
+        """CREATE TABLE turns (
+            key INTEGER PRIMARY KEY AUTOINCREMENT,
+            principal TEXT NOT NULL,
+            id TEXT NOT NULL,
+            conversation TEXT NOT NULL,
+            agent TEXT NOT NULL,
+            created_at REAL NOT NULL,
+            updated_at REAL NOT NULL,
+            seq INTEGER NOT NULL,
+            epoch INTEGER NOT NULL,
+            owner TEXT,
+            summary TEXT NOT NULL,
+            UNIQUE (id, principal))""",
+        "CREATE INDEX turns_by_conversation ON turns (principal, conversation, key)",
+        """CREATE TABLE events (
+            turn INTEGER NOT NULL,
+            seq INTEGER NOT NULL,
+            tag TEXT NOT NULL,
+            body TEXT NOT NULL,
+            PRIMARY KEY (turn, seq)) WITHOUT ROWID""",
+        "CREATE TABLE active (turn INTEGER PRIMARY KEY, samples TEXT NOT NULL)",
+        """CREATE TABLE owners (
+            id TEXT PRIMARY KEY,
+            host TEXT NOT NULL,
+            machine TEXT NOT NULL,
+            pid INTEGER NOT NULL,
+            birth TEXT NOT NULL,
+            lease_until REAL NOT NULL) WITHOUT ROWID""",
+        """CREATE TABLE early_stops (
+            principal TEXT NOT NULL,
+            turn_id TEXT NOT NULL,
+            expires_at REAL NOT NULL,
+            body TEXT NOT NULL,
+            PRIMARY KEY (principal, turn_id)) WITHOUT ROWID""",
+        """CREATE TABLE api_keys (
+            id TEXT PRIMARY KEY,
+            digest TEXT NOT NULL UNIQUE,
+            principal TEXT NOT NULL,
+            operator INTEGER NOT NULL,
+            created_at REAL NOT NULL,
+            revoked_at REAL) WITHOUT ROWID""",
+        "CREATE TABLE served (turn INTEGER PRIMARY KEY, digest TEXT NOT NULL, body TEXT NOT NULL)",
+        "CREATE INDEX served_by_digest ON served (digest, turn)",
+        """CREATE TABLE late_endings (
+            principal TEXT NOT NULL,
+            tool TEXT NOT NULL,
+            outcome TEXT NOT NULL,
+            count INTEGER NOT NULL,
+            PRIMARY KEY (principal, tool, outcome)) WITHOUT ROWID""",
+        """CREATE TABLE stewards (
+            id TEXT PRIMARY KEY,
+            name TEXT NOT NULL,
+            owner TEXT NOT NULL,
+            updated_at REAL NOT NULL,
+            report TEXT NOT NULL,
+            orders TEXT NOT NULL) WITHOUT ROWID""",
+    ),
+)
