@@ -1,6 +1,6 @@
 """The scripted model, in a process of its own so that its CPU is not counted.
 
-The first prompt is the script: `steps N`, `chunks N`, `hold`, or `call NAME JSON`.
+The first prompt is the script: `steps N`, `chunks N`, `paced N`, `hold`, or `call NAME JSON`.
 """
 
 import contextlib
@@ -8,6 +8,8 @@ import subprocess
 import sys
 
 from pullcord.testing import Call, Hold, Say, ScriptedModel
+
+PACE_S = 0.001
 
 
 def step(request):
@@ -17,6 +19,8 @@ def step(request):
         return Call("quick", {"n": done}, id=f"call_{done}")
     if verb == "chunks":
         return Say("word " * int(rest))
+    if verb == "paced":
+        return Say("word " * int(rest), pace=PACE_S)
     if verb == "hold":
         return ["Once upon", Hold()]
     if verb == "call" and not done:
@@ -25,9 +29,9 @@ def step(request):
 
 
 @contextlib.contextmanager
-def model_server():
-    """Yields the base URL."""
-    command = [sys.executable, "-m", __name__]
+def model_server(*, lean=False):
+    """Yields the base URL. The lean one is `benchmarks.lean_server`."""
+    command = [sys.executable, "-m", "benchmarks.lean_server" if lean else __name__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         yield server.stdout.readline().decode().strip()
 
