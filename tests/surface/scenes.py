@@ -1,0 +1,195 @@
+"""A program that stores some of everything in the default journal, and then dies at work."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from pullcord import Agent, Budget, Image, Runtime, ToolContext, events, steward, tool
+from pullcord.journal import owners
+from pullcord.messages import AssistantMessage, Text, UserMessage
+from pullcord.runtime import hosting
+from pullcord.runtime.single import Caller
+from pullcord.server import create_app
+from pullcord.testing import Call, Hold, HttpError, ScriptedModel, Think, Tokens, VirtualClock
+from pullcord.tools import shell
+from tests.context.support import provider
+from tests.server.support import hosted, make_key, until
+from tests.steward.support import Engines, first
+from tests.surface.archive import MADE_AT, add, clerk, clock_from, entered
+
+_models = contextlib.ExitStack()
+
+
+def says(*steps, **settings):
+    return _models.enter_context(ScriptedModel(steps, **settings))
+
+
+async def start(runtime, name, agent, prompt="Go", **options):
+    options = {"conversation": name, **options}
+    return await runtime.start(agent, prompt, turn_id=name, **options)
+
+
+async def run(*arguments, **options):
+    return await (await start(*arguments, **options)).result()
+
+
+async def completed(runtime):
+    """Two turns, with an image, signed reasoning, parallel calls, approvals and queued input."""
+    calls = [Call("add", {"a": 1, "b": 2}), Call("pay", {"cents": 5}), Call("pay", {"cents": 900})]
+    first_step = [Think("Sums first."), *calls, Hold()]
+    scripted = says(first_step, "Trois, 三 🎉", "Filed.", "Again.", provider="anthropic")
+    agent = clerk(scripted.model)
+    turn = await start(
+        runtime,
+        "completed",
+        agent,
+        ["What is this?", Image(b"\x89PNG\r\n", "image/png")],
+        history=[{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}],
+        approve=lambda request: request.arguments["cents"] < 100 or "Too much.",
+    )
+    await scripted.holding(0)
+    await turn.steer("In French")
+    await turn.follow_up("Then file it")
+    scripted.release(0)
+    await turn.result()
+    await run(runtime, "completed-2", agent, conversation="completed")
+
+
+async def extended(runtime):
+    """Typed output, a sub-agent, an application's own event, and a call with no model."""
+
+    class Stamped(events.Event, tag="app.stamped", posture=events.RecordedOnly("An example.")):
+        mark: str
+
+    @dataclass
+    class Answer:
+        year: int
+
+    async def stamp(ctx: ToolContext) -> None:
+        ctx.emit(Stamped(mark="seen"))
+
+    calls = [Call("researcher", {"prompt": "When?"}), Call("stamp")]
+    model = says(calls, "1969.", "Not JSON", '{"year": 1969}').model
+    agent = clerk(model, stamp, Agent(model, name="researcher"), output_type=Answer)
+    await run(runtime, "delegated", agent, principal="alice")
+    await Caller("framework", runtime=runtime).start(add, {"a": 2, "b": 2}).wait()
+
+
+async def stopped(runtime):
+    scripted = says(["Once upon", Hold()])
+    turn = await start(runtime, "cancelled", clerk(scripted.model))
+    await first(turn, events.TextDelta)
+    await turn.steer("Never read")
+    await turn.cancel()
+
+    await run(runtime, "timed-out", clerk(says(Hold()).model), budget=Budget(seconds=0.3))
+    await runtime.cancel("stopped-early", remember=3600)
+
+    script = says(Call("shell", {"command": "exec sleep 600", "background": True}), Hold())
+    turn = await start(
+        runtime, "detached", clerk(script.model, shell(approval=False, background=True))
+    )
+    await script.holding(1)
+    await turn.cancel()
+
+
+async def ended_late(runtime):
+    began, free = threading.Event(), threading.Event()
+
+    @tool(stop="finish", grace=0)
+    def write() -> str:
+        began.set()
+        free.wait()
+        return "Written."
+
+    agent = clerk(says(Call("write"), "Noted.").model, write)
+    turn = await start(runtime, "abandoned", agent)
+    await until(began.is_set)
+    await turn.cancel()
+    free.set()
+
+    async def settled():
+        return (await runtime.stats()).late_endings
+
+    await until(settled)
+    await run(runtime, "abandoned-2", agent, conversation="abandoned")
+
+
+async def troubled(runtime):
+    await run(runtime, "failed", clerk(says(HttpError(401)).model))
+    throttled = says(HttpError(500), HttpError(429, retry_after=200), "Through.")
+    await run(runtime, "parked", clerk(throttled.model))
+    broke = says(HttpError(402), fallbacks=[says("From the spare.").model])
+    await run(runtime, "fell-back", clerk(broke.model))
+    await run(runtime, "truncated", clerk(says(["Eh?", Tokens(9, 1)]).model), "word " * 4000)
+
+
+async def compacted(runtime):
+    exchange = [UserMessage.of("why " * 120), AssistantMessage((Text("thus " * 100),))]
+    model = _models.enter_context(ScriptedModel(provider(2000))).model
+    await run(runtime, "compacted", clerk(model), history=exchange * 8)
+
+
+async def local(runtime):
+    candidate = Engines(Path.cwd()).candidate("tiny")
+    await run(runtime, "local", clerk(steward.LocalModel([candidate])))
+    await steward.set_preferences(runtime, ["tiny"])
+
+
+async def served(runtime):
+    """A server that answers one request, and is shut down in the middle of another."""
+    key = await make_key(runtime, "alice")
+    scripted = says("Served.", Hold())
+    app = create_app(clerk(scripted.model), runtime=runtime, drain=0)
+    async with hosted(app) as server, server.http(key) as http:
+        body = {"model": "clerk", "input": "Hi", "metadata": {"ticket": "7"}}
+        response = (await http.post("/v1/responses", json=body)).json()
+        body = {"agent": "clerk", "prompt": "Go", "background": True, "turn_id": "suspended"}
+        await http.post("/v1/turns", json=body)
+        await scripted.holding(1)
+    return key, response["id"]
+
+
+async def resumed(runtime):
+    scripted = says(Hold(), "Back.")
+    async with Runtime() as earlier:
+        turn = await start(earlier, "resumed", clerk(scripted.model))
+        await scripted.holding(0)
+        await hosting.suspend(turn)
+    await (await runtime.resume(clerk(scripted.model), "resumed")).result()
+
+
+async def left_running(runtime):
+    await start(runtime, "orphaned", clerk(says([Call("fetch"), Call("send")]).model))
+    await until(lambda: len(entered) == 2)
+    agent = clerk(says(Call("pay", {"cents": 250})).model)
+    await first(await start(runtime, "waiting", agent), events.ApprovalRequested)
+    await start(runtime, "queued", agent, conversation="waiting", if_busy="queue")
+
+
+async def main():
+    async with Runtime(clock=VirtualClock()) as runtime:
+        for scene in (completed, extended, stopped, ended_late, troubled, compacted, resumed):
+            await scene(runtime)
+    async with Runtime() as runtime:
+        await local(runtime)
+        key, response_id = await served(runtime)
+    async with Runtime(approval_timeout=3600) as runtime:
+        await left_running(runtime)
+        print(key, response_id)
+        sys.stdout.flush()
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    logging.getLogger("pullcord").setLevel(logging.ERROR)
+    time.time = clock_from(MADE_AT)
+    socket.gethostname = owners._machine = lambda: "archive"
+    asyncio.run(main())

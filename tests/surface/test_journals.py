@@ -1,0 +1,96 @@
+"""A journal that any release wrote opens whole, and what it left unfinished can be finished."""
+
+import json
+import lzma
+import threading
+import time
+
+import pytest
+
+from pullcord import Runtime
+from pullcord.server import create_app
+from pullcord.testing import ScriptedModel
+from tests.context.support import SUMMARY
+from tests.server.support import ended, get, hosted
+from tests.surface import archive
+
+
+@pytest.fixture(params=archive.formats(), ids="format-{}".format)
+def recorded(request, journal_path, monkeypatch):
+    """Puts a copy in the default journal's place, ten minutes after it was written."""
+    archive.unpack(request.param, journal_path)
+    monkeypatch.setattr(time, "time", archive.clock_from(archive.MADE_AT + 600))
+    monkeypatch.setattr(archive, "entered", [])
+    monkeypatch.setattr(archive, "unstuck", threading.Event())
+    archive.unstuck.set()
+    return json.loads(lzma.decompress(archive.files(request.param)[1].read_bytes()))
+
+
+@pytest.fixture
+def scripted():
+    with ScriptedModel(lambda request: "Done.") as scripted:
+        yield scripted
+
+
+def within(old, new):
+    """`new`, less the fields that have been added since `old` was recorded."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {name: within(old[name], new[name]) for name in old if name in new}
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return list(map(within, old, new))
+    return new
+
+
+async def test_every_format_is_in_the_archive(runtime, journal_path):
+    [current] = archive.query(journal_path, "PRAGMA user_version")
+    assert archive.formats() == list(range(1, current + 1)), (
+        "Add the new format's journal: python -m tests.surface.new_journal"
+    )
+
+
+async def test_it_reads_as_it_did_when_it_was_written(recorded):
+    async with Runtime() as runtime:
+        now = await archive.reading(runtime)
+    for part in recorded.keys() - {"key", "response_id"}:
+        assert within(recorded[part], now[part]) == recorded[part], part
+
+
+async def test_its_conversations_carry_on(recorded, runtime, scripted):
+    agent = archive.clerk(scripted.model)
+    result = await agent.run("More", conversation="completed", runtime=runtime)
+    before = recorded["results"]["completed-2"]["messages"]
+    assert len(result.messages) == len(before) + 2
+    assert b"data:image/png;base64,iVBORw0K" in scripted.requests[0].body
+    assert [each.text for each in scripted.requests[0].results][:2] == ["3", "Paid 5."]
+
+    await agent.run("More", conversation="compacted", runtime=runtime)
+    assert SUMMARY in scripted.requests[1].messages[0].text
+
+
+async def test_its_orphan_resumes_and_repeats_only_what_is_idempotent(recorded, runtime, scripted):
+    result = await (await runtime.resume(archive.clerk(scripted.model), "orphaned")).result()
+    assert [call.outcome for call in result.calls] == ["completed", "unknown"]
+    assert (result.output, archive.entered) == ("Done.", ["fetch"])
+
+
+async def test_its_approval_and_its_queue_still_stand(recorded, runtime, scripted):
+    await runtime.approve("waiting.1")
+    result = await (await runtime.resume(archive.clerk(scripted.model), "waiting")).result()
+    assert result.calls[0].text == "Paid 250."
+    queued = await (await runtime.resume(archive.clerk(scripted.model), "queued")).result()
+    assert queued.messages[:-2] == result.messages
+
+
+async def test_its_early_stop_still_holds(recorded, runtime, scripted):
+    turn = await runtime.start(archive.clerk(scripted.model), "Go", turn_id="stopped-early")
+    assert ((await turn.result()).status, scripted.requests) == ("cancelled", [])
+
+
+async def test_a_server_knows_its_key_and_resumes_its_suspended_turn(recorded, runtime, scripted):
+    app = create_app(archive.clerk(scripted.model), runtime=runtime, drain=0)
+    async with hosted(app) as server, server.http(recorded["key"]) as http, server.http() as nobody:
+        assert (await nobody.get("/v1/me")).status_code == 401
+        assert (await get(http, "/v1/me"))["principal"] == "alice"
+        response = await get(http, f"/v1/responses/{recorded['response_id']}")
+        assert response["metadata"] == {"ticket": "7"}
+        assert (await ended(http, "suspended"))["output"] == "Done."
