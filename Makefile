@@ -73,9 +73,10 @@ $(WEIGHTS): tests/real/make_model.py | $(UV)
 	UV_PROJECT_ENVIRONMENT=.tools/convert $(UV) run --quiet --frozen --only-group real \
 		--python $(PYTHON) python $< $@
 
+# `make bench ONLY="calls streams"` runs those sections. BENCH_PYTHONS="..." names more interpreters.
 .PHONY: bench
 bench: $(READY)
-	@$(BIN)/python -m benchmarks
+	@$(BIN)/python -m benchmarks $(ONLY)
 
 .PHONY: test-install docs
 

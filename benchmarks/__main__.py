@@ -1,55 +1,48 @@
-"""`make bench`: CPU per step and time to stop, beside a bare aiohttp loop."""
+"""`make bench`: each section's figures, beside their targets."""
 
+import argparse
 import asyncio
-import functools
+import importlib
 import os
 import platform
-import tempfile
+import subprocess
+import sys
 
-import aiohttp
-
-from benchmarks import cost, stopping
-from benchmarks.model_server import model_server
-from pullcord import Model, Runtime
-
-STOPS = [
-    ("model stream", "hold", 10),
-    ("async tool", "call waiting {}", 10),
-    ("looping def tool", "call looping {}", 10),
-    ("CPU-bound def tool", "call spinning {}", 10),
-    ("process tree that obeys TERM", f"call shell {stopping.TREE}", 50),
-]
+# Each is a module of this package with an `async def main()`.
+SECTIONS = ["startup", "cost", "stopping", "calls", "interrupt", "streams", "big_journal"]
 
 
-def row(name, figure, target, unit, note=""):
-    verdict = "met" if figure <= target else "MISSED"
-    print(f"  {name:<34}{figure:>7.2f} {unit:<3} at most {target:<3} {verdict:<7}{note}")
-
-
-async def main(base_url, journal):
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    chosen = parser.parse_args().sections or SECTIONS
+    if unknown := [name for name in chosen if name not in SECTIONS]:
+        parser.error(f"there is no section {unknown[0]!r}; choose from {', '.join(SECTIONS)}")
+    if len(chosen) == 1:
+        section = importlib.import_module(f"benchmarks.{chosen[0]}")
+        asyncio.run(getattr(section, "main", _cost)())
+        return
     print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
-    model = Model("compatible:scripted", base_url=base_url)
-    async with Runtime(journal) as runtime, aiohttp.ClientSession() as http:
-        bare_ms, our_ms = await cost.cpu_per_step_ms(runtime, model, http)
-        print(f"\nCPU per step at {cost.STEPS} steps, journal on (median of {cost.ROUNDS})")
-        row("Pullcord / bare loop", our_ms / bare_ms, 2, "x", f"{our_ms:.2f} / {bare_ms:.2f} ms")
-
-        print(f"\nCancel to work ended (median of {stopping.ROUNDS})")
-        bare_ms = await stopping.bare_stream_ms(http, model)
-        print(f"  {'bare loop, model stream':<34}{bare_ms:>7.2f} ms")
-        cancel = functools.partial(stopping.timed_cancel, runtime)
-        for name, prompt, target_ms in STOPS:
-            ended_ms, receipt_ms = await stopping.stop_ms(runtime, model, prompt, cancel)
-            row(name, ended_ms, target_ms, "ms", f"receipt after {receipt_ms:.2f} ms")
-
-        print("\nThe same, from another process")
-        canceller, cancel = await stopping.start_canceller(journal)
-        for name, prompt, _ in STOPS[1:4]:
-            ended_ms, receipt_ms = await stopping.stop_ms(runtime, model, prompt, cancel)
-            row(name, ended_ms, 50, "ms", f"receipt after {receipt_ms:.2f} ms")
-        await canceller.communicate(b"\n")
+    sys.stdout.flush()
+    # A process each, so that no section inherits another's heap or threads.
+    statuses = [subprocess.call([sys.executable, "-m", "benchmarks", name]) for name in chosen]
+    sys.exit(any(statuses))
 
 
-# In the current folder, because /tmp is often in memory, where a durable commit costs nothing.
-with model_server() as url, tempfile.TemporaryDirectory(dir=".", prefix=".bench-") as folder:
-    asyncio.run(main(url, os.path.join(folder, "journal.db")))
+async def _cost():
+    import aiohttp
+
+    from benchmarks import cost
+    from benchmarks.harness import heading, row, scratch_folder
+    from benchmarks.model_server import model_server
+    from pullcord import Model, Runtime
+
+    with model_server() as url, scratch_folder() as folder:
+        model = Model("compatible:scripted", base_url=url)
+        async with Runtime(folder / "journal.db") as runtime, aiohttp.ClientSession() as http:
+            bare_ms, our_ms = await cost.cpu_per_step_ms(runtime, model, http)
+    heading(f"CPU per step at {cost.STEPS} steps, journal on (median of {cost.ROUNDS})")
+    row("Pullcord / bare loop", our_ms / bare_ms, "x", 1.5, f"{our_ms:.2f} / {bare_ms:.2f} ms")
+
+
+main()

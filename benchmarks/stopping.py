@@ -1,19 +1,50 @@
 """Time from a cancel to the end of the work."""
 
 import asyncio
+import functools
 import json
 import statistics
 import sys
 import threading
 import time
 
+import aiohttp
+
 from benchmarks.bare import bare_turn
-from pullcord import Agent, Runtime
-from pullcord.core.events import CallProgress, TextDelta
+from benchmarks.harness import heading, row, scratch_folder
+from benchmarks.model_server import model_server
+from pullcord import Agent, Model, Runtime
+from pullcord.events import CallProgress, TextDelta
 from pullcord.tools import shell
 
 ROUNDS = 21
 TREE = json.dumps({"command": "sh -c 'sleep 60 & wait' & sleep 60 & echo up; wait"})
+STOPS = [
+    ("model stream", "hold", 10),
+    ("async tool", "call waiting {}", 10),
+    ("looping def tool", "call looping {}", 10),
+    ("CPU-bound def tool", "call spinning {}", 10),
+    ("process tree that obeys TERM", f"call shell {TREE}", 50),
+]
+
+
+async def main():
+    with model_server() as url, scratch_folder() as folder:
+        model = Model("compatible:scripted", base_url=url)
+        async with Runtime(folder / "journal.db") as runtime, aiohttp.ClientSession() as http:
+            heading(f"Cancel to work ended (median of {ROUNDS})")
+            row("bare loop, model stream", await bare_stream_ms(http, model), "ms")
+            cancel = functools.partial(timed_cancel, runtime)
+            for name, prompt, target_ms in STOPS:
+                ended_ms, receipt_ms = await stop_ms(runtime, model, prompt, cancel)
+                row(name, ended_ms, "ms", target_ms, f"receipt after {receipt_ms:.2f} ms")
+
+            heading("The same, from another process")
+            canceller, cancel = await start_canceller(runtime.journal)
+            for name, prompt, _ in STOPS[1:4]:
+                ended_ms, receipt_ms = await stop_ms(runtime, model, prompt, cancel)
+                row(name, ended_ms, "ms", 50, f"receipt after {receipt_ms:.2f} ms")
+            await canceller.communicate(b"\n")
 
 
 class Work:

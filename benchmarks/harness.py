@@ -1,0 +1,31 @@
+"""What the sections share: how figures are taken, and how they are printed."""
+
+import contextlib
+import statistics
+import tempfile
+from pathlib import Path
+
+
+def heading(text):
+    print(f"\n{text}", flush=True)
+
+
+def row(name, figure, unit, target=None, note=""):
+    """A figure with no `target` is there for comparison."""
+    verdict = ""
+    if target is not None:
+        verdict = f"at most {target:<5}{'met' if figure <= target else 'MISSED'}"
+    print(f"  {name:<40}{figure:>8.2f} {unit:<4}{verdict:<21}{note}".rstrip(), flush=True)
+
+
+async def medians(rounds, *contenders):
+    """Each contender's median figure. They take turns, and the first round only warms up."""
+    figures = [[await contender() for contender in contenders] for _ in range(rounds + 1)]
+    return [statistics.median(column) for column in zip(*figures[1:], strict=True)]
+
+
+@contextlib.contextmanager
+def scratch_folder():
+    """In the current folder, as /tmp is often in memory, where a durable commit costs nothing."""
+    with tempfile.TemporaryDirectory(dir=".", prefix=".bench-") as folder:
+        yield Path(folder).resolve()

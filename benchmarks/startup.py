@@ -1,0 +1,34 @@
+"""What a fresh interpreter pays to import Pullcord."""
+
+import functools
+import subprocess
+import sys
+
+from benchmarks.harness import heading, medians, row
+
+ROUNDS = 11
+IMPORT = "from pullcord import Agent, Runtime, tool"
+# A third of what the fastest peer takes on the machine in docs/figures.md. `make bench-peers`
+# takes that ratio in one run, on any machine.
+TARGET_MS = 430
+FIRST_AGENT = f"""{IMPORT}
+@tool
+def add(a: int, b: int) -> int: ...
+Agent("ollama:any", tools=[add]).tools["add"].spec
+"""
+
+
+async def main():
+    programs = ["import asyncio", IMPORT, FIRST_AGENT]
+    asyncio_ms, import_ms, agent_ms = await medians(
+        ROUNDS, *(functools.partial(_run_ms, program) for program in programs)
+    )
+    heading(f"Importing, in a fresh interpreter (median of {ROUNDS})")
+    row("asyncio alone", asyncio_ms, "ms")
+    row("Agent, Runtime and tool", import_ms, "ms", TARGET_MS)
+    row("and a first tool's schema", agent_ms, "ms")
+
+
+async def _run_ms(program):
+    timed = f"import time; t = time.perf_counter()\n{program}\nprint(time.perf_counter() - t)"
+    return float(subprocess.check_output([sys.executable, "-c", timed])) * 1000
