@@ -60,4 +60,17 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             report TEXT NOT NULL,
             orders TEXT NOT NULL) WITHOUT ROWID""",
     ),
+    (
+        """CREATE TABLE dispatched (
+            turn INTEGER PRIMARY KEY,
+            ticket TEXT NOT NULL UNIQUE,
+            queue TEXT NOT NULL,
+            due_at REAL NOT NULL,
+            terms TEXT NOT NULL)""",
+        """CREATE TABLE workers (
+            owner TEXT NOT NULL,
+            queue TEXT NOT NULL,
+            agent TEXT NOT NULL,
+            PRIMARY KEY (owner, queue, agent)) WITHOUT ROWID""",
+    ),
 )

@@ -13,6 +13,7 @@ from pullcord.core.errors import JournalError, OwnerReplaced
 from pullcord.core.events import Event, StopRequested, WorkDetached, WorkSettled
 from pullcord.core.outcomes import Outcome, Status, WorkKind
 from pullcord.core.summary import Sample, Summary
+from pullcord.journal.dispatched import DispatchedTurns
 from pullcord.journal.keys import Keys
 from pullcord.journal.owners import Owner
 from pullcord.journal.served import ServedTurns
@@ -20,8 +21,9 @@ from pullcord.journal.served import ServedTurns
 _FORGET_OWNERS_AFTER_S = 86_400
 _TURNS = """
     SELECT t.key, t.principal, t.id, t.conversation, t.agent, t.created_at, t.seq, t.epoch,
-           t.summary, a.samples, o.id, o.host, o.machine, o.pid, o.birth, o.lease_until
-    FROM {} LEFT JOIN owners o ON o.id = t.owner WHERE {} ORDER BY t.key"""
+           t.summary, a.samples, o.id, o.host, o.machine, o.pid, o.birth, o.lease_until, d.turn
+    FROM {} LEFT JOIN owners o ON o.id = t.owner LEFT JOIN dispatched d ON d.turn = t.key
+    WHERE {} ORDER BY t.key"""
 _ANY_TURN = "turns t LEFT JOIN active a ON a.turn = t.key"
 # CROSS JOIN fixes the order, so that the cost follows what is active and not what is stored.
 _ACTIVE_TURN = "active a CROSS JOIN turns t ON a.turn = t.key"
@@ -40,11 +42,17 @@ class TurnRow(Struct, frozen=True):
     samples: dict[str, Sample]
     owner: Owner | None
     orphaned: bool
-    """It has work to answer for, and no live owner."""
+    """It has work to answer for, no live owner, and no worker to come."""
+    unclaimed: bool = False
+    """It was dispatched and has no live owner, so it waits for a worker."""
+
+    @property
+    def ownerless(self) -> bool:
+        return self.orphaned or self.unclaimed
 
     @property
     def status(self) -> Status:
-        status = self.summary.status
+        status = Status.QUEUED if self.unclaimed else self.summary.status
         return Status.ORPHANED if self.orphaned and not status.ended else status
 
 
@@ -64,6 +72,7 @@ class Store:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
         self.keys, self.served = Keys(db), ServedTurns(db)
+        self.dispatched = DispatchedTurns(db)
         self.appended: list[tuple[int, Sequence[Event]]] = []
         """What this transaction added, for waking watchers once it is committed."""
 
@@ -102,13 +111,15 @@ class Store:
         page = f"SELECT key FROM turns WHERE id NOT LIKE '%.%'{tests} ORDER BY key DESC LIMIT ?"
         return self._turns(_ANY_TURN, f"t.key IN ({page})", *given.values(), limit)[::-1]
 
-    def create(self, principal: str, id: str, conversation: str, agent: str, owner: str) -> int:
-        """Add a turn with no events yet, in epoch 1, and return its key."""
+    def create(
+        self, principal: str, id: str, conversation: str, agent: str, owner: str | None
+    ) -> int:
+        """Add a turn with no events yet, and return its key. Its first owner's epoch is 1."""
         now = self.now()
         key = self._db.execute(
             "INSERT INTO turns (principal, id, conversation, agent, created_at, updated_at, seq,"
-            " epoch, owner, summary) VALUES (?, ?, ?, ?, ?, ?, 0, 1, ?, '')",
-            (principal, id, conversation, agent, now, now, owner),
+            " epoch, owner, summary) VALUES (?, ?, ?, ?, ?, ?, 0, ?, ?, '')",
+            (principal, id, conversation, agent, now, now, 0 if owner is None else 1, owner),
         ).lastrowid
         assert key is not None
         self._db.execute("INSERT INTO active VALUES (?, '{}')", (key,))
@@ -280,6 +291,7 @@ class Store:
             self._db.execute("DELETE FROM events WHERE turn = ?", (key,))
             self._db.execute("DELETE FROM active WHERE turn = ?", (key,))
             self._db.execute("DELETE FROM served WHERE turn = ?", (key,))
+            self.dispatched.remove(key)
             self._db.execute("DELETE FROM turns WHERE key = ?", (key,))
 
     def _count_late_ending(self, key: int, event: WorkSettled) -> None:
@@ -292,21 +304,26 @@ class Store:
     def _turns(self, tables: str, where: str, *values: Any) -> list[TurnRow]:
         rows = self._db.execute(_TURNS.format(tables, where), values).fetchall()
         now = self.now()
-        owners = {row[10]: Owner(*row[10:]) for row in rows if row[9] and row[10]}
+        owners = {row[10]: Owner(*row[10:16]) for row in rows if row[9] and row[10]}
         alive = {id for id, owner in owners.items() if owner.is_alive(now)}
         try:
-            return [
-                TurnRow(
-                    *row[:8],
-                    summary=msgspec.json.decode(row[8], type=Summary),
-                    samples=msgspec.json.decode(row[9] or "{}", type=dict[str, Sample]),
-                    owner=owners.get(row[10]),
-                    orphaned=row[9] is not None and row[10] not in alive,
-                )  # type: ignore[misc]
-                for row in rows
-            ]
+            return [_turn_row(row, owners.get(row[10]), row[10] in alive) for row in rows]
         except ValueError as error:
             raise _damaged("a turn", error) from error
+
+
+def _turn_row(row: Sequence[Any], owner: Owner | None, alive: bool) -> TurnRow:
+    summary = msgspec.json.decode(row[8], type=Summary)
+    ownerless = row[9] is not None and not alive
+    unclaimed = ownerless and row[16] is not None and not summary.status.ended
+    return TurnRow(
+        *row[:8],
+        summary=summary,
+        samples=msgspec.json.decode(row[9] or "{}", type=dict[str, Sample]),
+        owner=owner,
+        orphaned=ownerless and not unclaimed,
+        unclaimed=unclaimed,
+    )  # type: ignore[misc]
 
 
 def _json(value: object) -> str:

@@ -1,0 +1,93 @@
+"""The turns that are for workers to run, and the workers that could."""
+
+import sqlite3
+from collections.abc import Iterable
+
+import msgspec
+from msgspec import Struct
+
+
+class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a worker, or whoever watches the queue, must know of a turn besides its events."""
+
+    deadline: float | None = None
+    tied_to: str | None = None
+    """The owner that holds its client's connection, and without which it is stopped."""
+    unattended: bool = False
+    """Nobody will decide on its approvals."""
+    gated: tuple[str, ...] | None = ()
+    """The `require_approval` of the runtime that stored it. None if that is a function."""
+
+
+class Ticket(Struct, frozen=True):
+    key: int
+    id: str
+    """All that the dispatcher is told."""
+    queue: str
+    due_at: float
+    """When it is sent again, if no worker has the turn by then."""
+    terms: Terms
+
+
+class DispatchedTurns:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def add(self, ticket: Ticket) -> None:
+        terms = msgspec.json.encode(ticket.terms).decode()
+        self._db.execute(
+            "INSERT INTO dispatched VALUES (?, ?, ?, ?, ?)",
+            (ticket.key, ticket.id, ticket.queue, ticket.due_at, terms),
+        )
+
+    def find(self, id: str) -> Ticket | None:
+        return next(iter(self._tickets("WHERE ticket = ?", id)), None)
+
+    def all(self) -> list[Ticket]:
+        return self._tickets("ORDER BY turn")
+
+    def first_in(self, principal: str, conversation: str) -> Ticket | None:
+        """That of the conversation's oldest dispatched turn that no worker has had yet."""
+        found = self._tickets(
+            "WHERE turn IN (SELECT key FROM turns WHERE principal = ? AND conversation = ?"
+            " AND epoch = 0) ORDER BY turn LIMIT 1",
+            principal,
+            conversation,
+        )
+        return next(iter(found), None)
+
+    def postpone(self, key: int, until: float) -> None:
+        self._db.execute("UPDATE dispatched SET due_at = ? WHERE turn = ?", (until, key))
+
+    def remove(self, key: int) -> None:
+        self._db.execute("DELETE FROM dispatched WHERE turn = ?", (key,))
+
+    def enlist(self, owner: str, queue: str, agents: Iterable[str]) -> None:
+        """Say that `owner` serves these agents, for as long as it holds a lease."""
+        self._db.execute("DELETE FROM workers WHERE owner NOT IN (SELECT id FROM owners)")
+        self._db.executemany(
+            "INSERT INTO workers VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
+            [(owner, queue, agent) for agent in agents],
+        )
+
+    def dismiss(self, owner: str, agents: Iterable[str]) -> None:
+        query = "DELETE FROM workers WHERE owner = ? AND agent = ?"
+        self._db.executemany(query, [(owner, agent) for agent in agents])
+
+    def agents_served(self, queue: str, now: float) -> set[str]:
+        query = (
+            "SELECT DISTINCT w.agent FROM workers w JOIN owners o ON o.id = w.owner"
+            " WHERE w.queue = ? AND o.lease_until > ?"
+        )
+        return {agent for (agent,) in self._db.execute(query, (queue, now))}
+
+    def lease_holders(self, now: float) -> set[str]:
+        query = "SELECT id FROM owners WHERE lease_until > ?"
+        return {id for (id,) in self._db.execute(query, (now,))}
+
+    def _tickets(self, rest: str, *values: str) -> list[Ticket]:
+        query = f"SELECT turn, ticket, queue, due_at, terms FROM dispatched {rest}"
+        return [
+            Ticket(key, id, queue, due_at, msgspec.json.decode(terms, type=Terms))
+            for key, id, queue, due_at, terms in self._db.execute(query, values)
+        ]
