@@ -249,3 +249,15 @@ def test_a_locked_journal_is_one_line_and_nothing_starts(model, folder, journal_
     [line] = done.stderr.splitlines()
     assert (done.returncode, done.stdout, scripted.requests) == (1, "", [])
     assert f"{journal_path} is locked by another program; close that" in line
+
+
+def test_a_busy_conversation_is_refused_queued_for_or_superseded(model, start, here):
+    scripted = model(Hold(), "Third.")
+    first = start("run", "-c", "talk", "One")
+    scripted.holding_sync(0, timeout=60)
+    assert "is busy" in pullcord("run", "-c", "talk", "Two").stderr
+    second = start("run", "-c", "talk", "--if-busy", "queue", "Two")
+    until(lambda: "queued" in here("ps").stdout)
+    assert pullcord("run", "-c", "talk", "--if-busy", "supersede", "Three").stdout == "Third.\n"
+    assert (first.wait(), second.wait()) == (4, 4)
+    assert "superseded" in first.err.text

@@ -1,9 +1,9 @@
 """`pullcord run` and `pullcord resume`: one turn, in this process."""
 
 from collections.abc import Coroutine
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
-from typer import Argument
+from typer import Argument, Option
 
 from pullcord.cli import options
 from pullcord.cli.agents import choose_agent, split_agent
@@ -13,6 +13,7 @@ from pullcord.cli.runtimes import actor
 from pullcord.core import ids
 from pullcord.core.errors import UsageError
 from pullcord.core.messages import Image
+from pullcord.runtime.opening import IfBusy
 
 
 def run(
@@ -24,6 +25,9 @@ def run(
     model: options.Model = None,
     base_url: options.BaseUrl = None,
     conversation: options.Conversation = None,
+    if_busy: Annotated[
+        str, Option(metavar="refuse|queue|supersede", help="If the conversation is in use.")
+    ] = "refuse",
     image: options.Images = None,
     yes: options.Yes = False,
     wait: options.WaitForApproval = False,
@@ -44,6 +48,7 @@ def run(
                 chosen,
                 prompt,
                 conversation=conversation,
+                if_busy=cast(IfBusy, if_busy),
                 principal=ids.LOCAL if principal is None else principal,
                 approve=attendant.approve,
             )
