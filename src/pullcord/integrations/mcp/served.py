@@ -20,6 +20,7 @@ from pullcord.core.outcomes import Outcome, Status, StopReason
 from pullcord.core.text import one_line
 from pullcord.integrations.mcp import stats
 from pullcord.integrations.mcp.wrapped import stoppable, wrappings
+from pullcord.runtime import hosting
 from pullcord.runtime.agent import Agent
 from pullcord.runtime.approvals import Approve
 from pullcord.runtime.runtime import Runtime
@@ -148,7 +149,7 @@ class _Tools:
                     replies = [event]
             result = await turn.result()
         except asyncio.CancelledError:
-            turn._signal(StopReason.USER)
+            hosting.signal(turn, StopReason.USER)
             raise
         if result.status is Status.COMPLETED:
             return types.CallToolResult(content=_text(last_text(replies)))

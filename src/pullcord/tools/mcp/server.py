@@ -1,13 +1,13 @@
 """`mcp_server`: an MCP server as a source of an agent's tools."""
 
 import importlib.util
-import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import cast
 from weakref import WeakKeyDictionary
 
 from pullcord.core import ids
+from pullcord.core.durations import seconds
 from pullcord.core.errors import UsageError
 from pullcord.core.outcomes import DEFAULT_GRACE_S
 from pullcord.tools.base import Tool, ToolSource
@@ -84,9 +84,9 @@ def mcp_server(
             headers=check_headers(headers),
             protocol=protocol,
             call_timeout_s=timeout,
-            start_timeout_s=_seconds("start_timeout", start_timeout),
-            mute_after_s=_seconds("mute_after", mute_after),
-            exit_timeout_s=_seconds("exit_timeout", exit_timeout),
+            start_timeout_s=seconds("start_timeout", start_timeout),
+            mute_after_s=seconds("mute_after", mute_after),
+            exit_timeout_s=seconds("exit_timeout", exit_timeout),
         )
         only = None if tools is None else _words("tools", tools)
         guarded = approval if isinstance(approval, bool) else _words("approval", approval)
@@ -154,9 +154,3 @@ def _words(option: str, given: object) -> tuple[str, ...]:
         if all(isinstance(word, str) and "\0" not in word for word in words):
             return words
     raise UsageError(f"{option} must be a list of strings.")
-
-
-def _seconds(option: str, value: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise UsageError(f"{option} must be seconds above 0.")
-    return value

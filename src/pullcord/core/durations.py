@@ -1,0 +1,19 @@
+"""Checking a length of time that a caller gave."""
+
+from pullcord.core.errors import UsageError
+
+_MAX_S = 2**31  # Beyond this, some platforms' timed waits overflow.
+
+
+def is_seconds(value: object, *, zero: bool = False) -> bool:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    return 0 < value < _MAX_S or (zero and value == 0)
+
+
+def seconds(name: str, value: float, *, zero: bool = False) -> float:
+    """`value`, if it will do for the option `name`."""
+    if not is_seconds(value, zero=zero):
+        least = "0 or more" if zero else "above 0"
+        raise UsageError(f"{name} must be a number of seconds, {least}, not {value!r:.80}.")
+    return float(value)
