@@ -1,12 +1,24 @@
 """The local models' engines, which belong to no turn."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from pullcord.journal import Store
 from pullcord.runtime.runtime import Runtime
 
 if TYPE_CHECKING:
+    from pullcord.config import Config
+    from pullcord.models import Model
     from pullcord.steward import StewardStatus
+
+
+async def join_as_node(runtime: Runtime, file: "Config", models: Iterable["Model"]) -> None:
+    """Place those of `models` that are local."""
+    from pullcord.steward import LocalModel, control
+
+    local = [each for each in models if isinstance(each, LocalModel)]
+    for each in local:
+        await control.start(runtime, each)
 
 
 async def running_engines(runtime: Runtime) -> list["StewardStatus"]:

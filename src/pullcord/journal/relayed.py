@@ -1,0 +1,70 @@
+"""Model requests on their way to another node's engine, and the replies on their way back.
+
+A request is row 0 of its id, and the pieces of its reply follow. They are deleted when it ends.
+Every write here can be repeated, so one whose commit was lost from sight is simply sent again.
+"""
+
+import sqlite3
+
+from msgspec import Struct
+
+from pullcord.journal.owners import Owner
+
+
+class Pending(Struct, frozen=True):
+    id: str
+    engine: str
+    withdrawn: bool
+    orphaned: bool
+    """The runtime that asked has died."""
+
+
+class Relayed:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def ask(self, id: str, engine: str, asker: str, body: str) -> None:
+        insert = "INSERT INTO relayed VALUES (?, 0, ?, ?, ?) ON CONFLICT DO NOTHING"
+        self._db.execute(insert, (id, engine, asker, body))
+
+    def withdraw(self, id: str) -> None:
+        self._db.execute("UPDATE relayed SET body = '' WHERE id = ? AND seq = 0", (id,))
+
+    def pending(self, now: float) -> list[Pending]:
+        rows = self._db.execute(
+            "SELECT r.id, r.engine, r.body = '', o.id, o.host, o.machine, o.pid, o.birth,"
+            " o.lease_until FROM relayed r LEFT JOIN owners o ON o.id = r.asker WHERE r.seq = 0"
+        ).fetchall()
+        return [
+            Pending(id, engine, bool(withdrawn), not (owner[0] and Owner(*owner).is_alive(now)))
+            for id, engine, withdrawn, *owner in rows
+        ]
+
+    def request(self, id: str) -> str:
+        """Empty if it was withdrawn or is gone."""
+        query = "SELECT body FROM relayed WHERE id = ? AND seq = 0"
+        row = self._db.execute(query, (id,)).fetchone()
+        return str(row[0]) if row else ""
+
+    def answer(self, id: str, seq: int, body: str) -> None:
+        self._db.execute(
+            "INSERT INTO relayed SELECT id, ?, engine, asker, ? FROM relayed"
+            " WHERE id = ? AND seq = 0 ON CONFLICT DO NOTHING",
+            (seq, body, id),
+        )
+
+    def answers(self, id: str, after: int) -> list[str]:
+        query = "SELECT body FROM relayed WHERE id = ? AND seq > ? ORDER BY seq"
+        return [body for (body,) in self._db.execute(query, (id, after))]
+
+    def has(self, id: str) -> bool:
+        query = "SELECT 1 FROM relayed WHERE id = ? AND seq = 0"
+        return self._db.execute(query, (id,)).fetchone() is not None
+
+    def delete(self, id: str) -> None:
+        self._db.execute("DELETE FROM relayed WHERE id = ?", (id,))
+
+    def delete_strays(self) -> None:
+        """A piece can be committed just after its request's deletion."""
+        asked = "SELECT id FROM relayed WHERE seq = 0"
+        self._db.execute(f"DELETE FROM relayed WHERE id NOT IN ({asked})")
