@@ -72,5 +72,15 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             queue TEXT NOT NULL,
             agent TEXT NOT NULL,
             PRIMARY KEY (owner, queue, agent)) WITHOUT ROWID""",
+        """CREATE TABLE relayed (
+            id TEXT NOT NULL,
+            seq INTEGER NOT NULL,
+            engine TEXT NOT NULL,
+            asker TEXT NOT NULL,
+            body TEXT NOT NULL,
+            PRIMARY KEY (id, seq)) WITHOUT ROWID""",
+        "DROP INDEX turns_by_conversation",
+        "CREATE INDEX turns_by_conversation ON turns (conversation, principal, key)",
+        "CREATE INDEX turns_by_principal ON turns (principal, key)",
     ),
 )
