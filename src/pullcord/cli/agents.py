@@ -15,6 +15,7 @@ from pullcord import config
 from pullcord.config.settings import LOCAL
 from pullcord.core.errors import UsageError
 from pullcord.core.text import describe, one_line
+from pullcord.journal import default_location
 from pullcord.models import Model
 from pullcord.models.hosted import HostedModel
 from pullcord.models.providers import PROVIDERS
@@ -47,13 +48,13 @@ def configured_model(settings: config.Config) -> str | None:
     return os.environ.get("PULLCORD_MODEL", "").strip() or settings.model
 
 
-def choose_model(name: str | None, base_url: str | None) -> Model:
+def choose_model(name: str | None, base_url: str | None, journal: str | None = None) -> Model:
     settings = config.load()
     name = name or configured_model(settings)
     if not name:
         raise UsageError(_NO_MODEL)
     if base_url is None:
-        return _if_servable(settings.build_model(name, local=local_model))
+        return _if_servable(settings.build_model(name, local=local_model), journal)
     if name == LOCAL or name in settings.models:
         raise UsageError(f"--base-url goes with --model PROVIDER:NAME; {name} has its own address.")
     return Model(name, base_url=base_url)
@@ -66,19 +67,22 @@ def local_model(settings: config.Config, **options: Any) -> Model:
     return LocalModel.from_config(settings, **options)
 
 
-def _if_servable(model: Model) -> Model:
+def _if_servable(model: Model, journal: str | None) -> Model:
     """Say what a local model lacks before the user has typed a prompt for it."""
-    if isinstance(model, HostedModel) and not model.fallbacks:
+    in_cluster = "://" in (journal or default_location())  # Then another node may serve it.
+    if isinstance(model, HostedModel) and not model.fallbacks and not in_cluster:
         model.check_servable()
     return model
 
 
-def choose_agent(reference: str | None, model: str | None, base_url: str | None) -> Agent[Any]:
+def choose_agent(
+    reference: str | None, model: str | None, base_url: str | None, journal: str | None = None
+) -> Agent[Any]:
     """The agent that `reference` names, on `model` if that is given; or else the default one."""
     if reference is None:
         from pullcord.tools import shell
 
-        chosen = choose_model(model, base_url)
+        chosen = choose_model(model, base_url, journal)
         tools = [shell(background=True)]
         return Agent(chosen, name="assistant", instructions=_INSTRUCTIONS, tools=tools)
     settings = config.load()
@@ -89,11 +93,11 @@ def choose_agent(reference: str | None, model: str | None, base_url: str | None)
         agent = _import_agent(reference)
     if model is not None:
         agent = copy.copy(agent)
-        agent.model = choose_model(model, base_url)
+        agent.model = choose_model(model, base_url, journal)
     elif base_url is not None:
         raise UsageError(f"{reference} has a model of its own; pass --model with --base-url.")
     else:
-        _if_servable(agent.model)
+        _if_servable(agent.model, journal)
     return agent
 
 

@@ -58,7 +58,7 @@ def chat(
         raise UsageError("Name the agent once: as an argument or with --agent.")
     if or_local and not (reference or agent or model or configured_model(config.load())):
         model = LOCAL
-    chosen, images = choose_agent(reference or agent, model, base_url), read_images(image)
+    chosen, images = choose_agent(reference or agent, model, base_url, journal), read_images(image)
     chosen.model.check()
     owner = ids.LOCAL if principal is None else principal
 

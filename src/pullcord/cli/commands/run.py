@@ -39,7 +39,7 @@ def run(
     # These come before the event loop: a module may run one of its own as it is imported, and
     # Ctrl-C has to break a read of standard input.
     reference, words = split_agent(words, agent)
-    chosen = choose_agent(reference, model, base_url)
+    chosen = choose_agent(reference, model, base_url, journal)
     prompt: list[str | Image] = [*read_images(image), read_prompt(words)]
 
     async def attend() -> int:
@@ -74,7 +74,7 @@ def resume(
         agent, words = words[0], words[1:]
     if len(words) != 1:
         raise UsageError("resume takes one turn's id, after its agent if it had one.")
-    chosen, id = choose_agent(agent, model, base_url), words[0]
+    chosen, id = choose_agent(agent, model, base_url, journal), words[0]
 
     async def attend() -> int:
         async with attending(journal, yes=yes, wait=wait, json=json) as attendant:
