@@ -73,7 +73,7 @@ def test_any_history_is_valid_and_the_cache_never_changes_it(provider, first, mo
         cached.update(messages)
         assert (cached.encoded, cached.chars) == (fresh.encoded, fresh.chars)
         assert all(isinstance(e, Prompt) == (i % 2 == 0) for i, e in enumerate(cached.entries))
-        body = {"messages": json.loads(b"[%b]" % b",".join(cached.encoded))}
+        body = {"messages": json.loads(b"[%b]" % cached.encoded)}
         request = Request(0, "/v1/chat/completions", {}, b"", body)
         ChatWire(provider).parse(request)
         check_history(request.messages)

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import gzip
 import os
 import socket
 import ssl
@@ -15,7 +16,7 @@ from pullcord.core.errors import ErrorKind, UsageError
 from pullcord.core.messages import UserMessage
 from pullcord.core.outcomes import Outcome
 from pullcord.models import Model
-from pullcord.models.transport import Network
+from pullcord.models.transport import Network, Pool
 from pullcord.testing import Hold, HttpError, ScriptedModel, StreamError
 from tests.models.support import delta, failure, frames, rigged
 
@@ -229,6 +230,46 @@ async def test_connections_are_reused_except_with_llama_cpp(server, connections)
             await rig.ask()
     assert len(accepted) == connections
     assert len(rig.seen.attempts) == 3
+
+
+async def test_interim_responses_are_passed_over_and_a_body_may_be_compressed_and_unsized():
+    async def answer(reader, writer):
+        await reader.readuntil(b"}}")
+        writer.write(b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nConnection: close\r\n\r\n")
+        writer.write(gzip.compress(frames(delta("stop", content="Hi"), "[DONE]").data))
+
+    async with serving(answer) as host, rigged([], base_url=f"http://{host}/v1") as rig:
+        assert (await rig.ask()).message.text == "Hi"
+
+
+async def test_a_connection_that_was_answered_before_the_request_was_out_is_not_reused():
+    async def refuse_unread(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 413 Too Large\r\nContent-Length: 0\r\n\r\n")
+        await asyncio.Event().wait()
+
+    async with serving(refuse_unread) as host, contextlib.AsyncExitStack() as stack:
+        pool, url = Pool(), f"http://{host}/v1"
+        stack.push_async_callback(pool.close)
+        for body in (b"x" * 32 * 2**20, b"{}"):
+            response = await asyncio.wait_for(pool.post(Network(url), url, {}, body), 20)
+            response.close()
+            assert response.status == 413
+
+
+async def test_a_header_cannot_start_another():
+    url = "http://127.0.0.1/v1"
+    with pytest.raises(UsageError, match="not one line") as refusal:
+        Network(url).request(url, {"x-token": f"{KEY}\r\nx-other: 1"})
+    assert KEY not in str(refusal.value)
+
+
+async def test_extra_body_may_replace_the_messages():
+    messages = [{"role": "user", "content": "Instead"}]
+    async with rigged(["Hi"], extra_body={"messages": messages}) as rig:
+        await rig.ask()
+    assert rig.requests[0].json["messages"] == messages
 
 
 async def test_a_server_that_does_not_speak_http_is_a_transport_error():

@@ -28,6 +28,11 @@ class ModelRequest(Struct, frozen=True, kw_only=True):
     """Lowers the model's own output cap for this request."""
 
 
+def least(limit: int | None, other: int | None) -> int | None:
+    """The tighter of two limits, either of which may be unset."""
+    return min(limit, other) if limit and other else limit or other or None
+
+
 class Reply(Struct, frozen=True):
     message: AssistantMessage
     finish: Finish

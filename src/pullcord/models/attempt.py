@@ -20,7 +20,7 @@ from pullcord.models.route import Route
 from pullcord.models.wording import explain
 
 if TYPE_CHECKING:
-    from aiohttp import ClientResponse
+    from pullcord.models.transport import Response
 
 MAX_ERROR_BYTES = 64 * 2**10
 MAX_BODY_BYTES = 64 * 2**20
@@ -72,8 +72,8 @@ class Attempt:
         self._clock = clock
         self._draft = Draft(observer.text, observer.reasoning) if stream else Draft()
         self._dispatched = False
-        self._response: ClientResponse | None = None
-        self._headers: dict[str, str] = {}
+        self._response: Response | None = None
+        self._headers: Mapping[str, str] = {}
         self._timeout: asyncio.Timeout | None = None
         self._cut_off: Fault | None = None
 
@@ -115,8 +115,6 @@ class Attempt:
         return result
 
     async def _try(self, request: ModelRequest) -> Fault | None:
-        from pullcord.models.transport import ERRORS
-
         route = self.route
         url, self._headers, body = route.encode(request, stream=self.stream)
         timeout = self._timeout = asyncio.timeout(None)
@@ -127,14 +125,13 @@ class Attempt:
                 await self._exchange(url, body, watchdog)
         except ProviderError as error:
             return self._classify(error.fields)
-        except ERRORS as error:
+        except route.pool.errors as error:
             if timeout.expired():
                 return self._cut_off or self._timed_out(watchdog.limit_s)
             return route.endpoint.network.fault(error, route.secrets(self._headers))
         finally:
             watchdog.stop()
             self._timeout = None
-            # A response that was read to its end has already given its connection back.
             if self._response is not None:
                 self._response.close()
         return None
@@ -143,7 +140,7 @@ class Attempt:
         route, endpoint = self.route, self.route.endpoint
         if endpoint.signer is not None:
             signed = await endpoint.signer.sign(url, self._headers, body)
-            self._headers.update((name.lower(), value) for name, value in signed.items())
+            self._headers = {**self._headers, **{name.lower(): signed[name] for name in signed}}
         self._dispatched = True
         response = await route.pool.post(endpoint.network, url, self._headers, body)
         self._response = response
@@ -158,7 +155,7 @@ class Attempt:
         if self.stream and not media_type.startswith("application/json"):
             await self._read_stream(response, watchdog)
             return
-        whole = await _read(response, MAX_BODY_BYTES)
+        whole = await response.read(MAX_BODY_BYTES)
         if len(whole) > MAX_BODY_BYTES:
             raise malformed(f"the response is over {MAX_BODY_BYTES // 2**20} MiB", retry=False)
         try:
@@ -167,7 +164,7 @@ class Attempt:
         except _MALFORMED as error:
             raise malformed(f"the response is malformed ({error})") from None
 
-    async def _read_stream(self, response: "ClientResponse", watchdog: _Watchdog) -> None:
+    async def _read_stream(self, response: "Response", watchdog: _Watchdog) -> None:
         draft, content, route = self._draft, response.content, self.route
         feed, take = route.dialect.framer().feed, route.dialect.reader(draft).frame
 
@@ -200,18 +197,16 @@ class Attempt:
             raise
         if not content.is_eof():
             watchdog.allow(DRAIN_TIMEOUT_S)
-            await _read(response, MAX_ERROR_BYTES)
+            await response.read(MAX_ERROR_BYTES)
 
-    async def _http_error(self, response: "ClientResponse") -> ErrorFields:
-        from pullcord.models.transport import ERRORS
-
+    async def _http_error(self, response: "Response") -> ErrorFields:
         if response.status < 400:
             where = response.headers.get("location", "").partition("?")[0]
             message = f"it redirects to {where or 'nowhere'}; if you trust that, make it base_url"
             return ErrorFields(message=message, status=response.status, kind=ErrorKind.INVALID)
         try:
-            body = await _read(response, MAX_ERROR_BYTES)
-        except ERRORS:
+            body = await response.read(MAX_ERROR_BYTES)
+        except self.route.pool.errors:
             body = b""
         return self.route.dialect.error(response.status, response.headers, body)
 
@@ -269,11 +264,3 @@ class Attempt:
                 purpose=self._purpose.value,
             )
         )
-
-
-async def _read(response: "ClientResponse", limit: int) -> bytes:
-    """The body, or a little more than `limit` bytes of it."""
-    body = bytearray()
-    while len(body) <= limit and (data := await response.content.readany()):
-        body += data
-    return bytes(body)

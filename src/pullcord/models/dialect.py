@@ -30,11 +30,15 @@ leave out reasoning that lacks the signature its provider wants.
 """
 
 
-class Query(Struct, frozen=True, kw_only=True):
-    """One request, with its bulky parts already encoded."""
+HISTORY = b"\0"
+"""Marks the place in a body for the entries, with commas between them. No JSON has this byte."""
 
-    history: Sequence[bytes]
-    """What `encode_entry` gave for each entry."""
+
+class Query(Struct, frozen=True, kw_only=True):
+    """All of a request but its history, which is the only part that changes at every step."""
+
+    opening: bytes
+    """How the history begins, which tells one conversation from another."""
     instructions: str
     tools: Raw | None
     """What `encode_tools` gave, or None if there are no tools."""
@@ -54,7 +58,9 @@ class Post(Struct, frozen=True):
     """Already percent-encoded: it is signed and sent exactly as it is."""
     headers: dict[str, str]
     body: dict[str, Any]
-    """Values may be `Raw`. Top-level fields that are None are left out."""
+    """Values may be `Raw`, and one holds `HISTORY`. Top-level fields that are None are left out."""
+    reopened: int = 0
+    """This many bytes are cut off the history's end, so that the body can add to its last entry."""
 
 
 class Framer(Protocol):
@@ -97,7 +103,8 @@ class Dialect(Protocol):
     def encode_tools(self, tools: Sequence[ToolSpec]) -> bytes:
         """One JSON value, or nothing to offer no tools. Called again only when they change."""
 
-    def post(self, query: Query) -> Post: ...
+    def post(self, query: Query) -> Post:
+        """Called again only when the query changes."""
 
     def framer(self) -> Framer: ...
 

@@ -25,6 +25,7 @@ NO_RESULT = "No result was recorded for this call. It may have had effects."
 NO_PROMPT = "[No message.]"
 CONTINUE = "[Continue.]"
 _CHARS_PER_IMAGE = 4000
+_OPENING_BYTES = 4096
 _ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _decode_object = msgspec.json.Decoder(dict).decode
 
@@ -34,6 +35,7 @@ class _Exchange(Struct):
 
     start: int
     first_entry: int
+    first_byte: int
     call_ids: list[str]
     chars: int
 
@@ -49,7 +51,10 @@ class History:
         self._prefixes: list[str] = []
         """For each entry, a digest of all that is sent up to its end. Only where it binds."""
         self.entries: list[Entry] = []
-        self.encoded: list[bytes] = []
+        self.encoded = bytearray()
+        """The entries, with commas between them."""
+        self.opening = b""
+        """The start of the first."""
         self.chars = 0
         """About how much there is for the model to read."""
 
@@ -80,17 +85,19 @@ class History:
         return AssistantMessage(tuple(parts), reply.origin)
 
     def update(self, messages: Sequence[Message]) -> None:
-        new, old = list(messages), self._messages
-        same = len(old)
-        if new[:same] != old:  # Comparing an object with itself costs next to nothing.
-            pairs = enumerate(zip(old, new, strict=False))
+        new = messages if isinstance(messages, list) else list(messages)
+        known = self._messages
+        start = same = len(known)
+        known += new[start:]
+        # This compares addresses and touches no message, so it costs next to nothing.
+        if known != new:
+            pairs = enumerate(zip(known, new, strict=False))
             same = next((i for i, (a, b) in pairs if a != b), len(new))
+            self._messages = new.copy()
         elif len(new) == same and self.entries:
             return
-        start = len(old)
         while self._exchanges and (start > same or not _opens_exchange(new, start)):
             start = self._drop_last()
-        self._messages = new
         try:
             for begin, end in _exchange_bounds(new, start):
                 self._append(new[begin:end], begin)
@@ -105,25 +112,28 @@ class History:
 
     def _drop_last(self) -> int:
         exchange = self._exchanges.pop()
-        del self.entries[exchange.first_entry :], self.encoded[exchange.first_entry :]
+        del self.entries[exchange.first_entry :], self.encoded[exchange.first_byte :]
         del self._prefixes[exchange.first_entry :]
         self._call_ids.difference_update(exchange.call_ids)
         self.chars -= exchange.chars
         return exchange.start
 
     def _append(self, messages: list[Message], start: int) -> None:
-        exchange = _Exchange(start, len(self.entries), [], 0)
+        exchange = _Exchange(start, len(self.entries), len(self.encoded), [], 0)
         self._exchanges.append(exchange)
         parts: list[Text | Reasoning | ToolCall] = []
         calls: list[tuple[str, ToolCall]] = []
         for message in messages:
             if isinstance(message, AssistantMessage) and _says_something(message):
-                if any(isinstance(part, Text) for part in parts):
+                if parts and any(isinstance(part, Text) for part in parts):
                     parts.append(Text("\n\n"))
                 for part in self._replayable(message):
                     if isinstance(part, ToolCall):
-                        calls.append((part.id, self._legal(part, exchange)))
-                    parts.append(calls[-1][1] if isinstance(part, ToolCall) else part)
+                        legal = self._legal(part, exchange)
+                        calls.append((part.id, legal))
+                        parts.append(legal)
+                    else:
+                        parts.append(part)
 
         entries: list[Entry] = []
         if parts and not self.entries:
@@ -146,7 +156,11 @@ class History:
     def _encode(self, entry: Entry) -> None:
         preamble, calls_as_text = self._setting
         encoded = self._dialect.encode_entry(_as_text(entry) if calls_as_text else entry)
-        self.encoded.append(encoded)
+        if self.entries:
+            self.encoded += b","
+        else:
+            self.opening = encoded[:_OPENING_BYTES]
+        self.encoded += encoded
         self.entries.append(entry)
         if self._dialect.binds_reasoning:
             before = self._prefixes[-1].encode() if self._prefixes else preamble
@@ -190,12 +204,13 @@ class History:
 
 
 def _says_something(message: AssistantMessage) -> bool:
-    return any(
-        not message.partial
-        if isinstance(part, ToolCall)
-        else isinstance(part, Text) and part.text.strip()
-        for part in message.parts
-    )
+    for part in message.parts:
+        if isinstance(part, ToolCall):
+            if not message.partial:
+                return True
+        elif isinstance(part, Text) and part.text.strip():
+            return True
+    return False
 
 
 def _opens_exchange(messages: list[Message], index: int) -> bool:
@@ -205,7 +220,8 @@ def _opens_exchange(messages: list[Message], index: int) -> bool:
     message = messages[index]
     if not isinstance(message, AssistantMessage) or not _says_something(message):
         return False
-    for earlier in (messages[i] for i in range(index - 1, -1, -1)):
+    for before in range(index - 1, -1, -1):
+        earlier = messages[before]
         if not isinstance(earlier, AssistantMessage):
             return True
         if _says_something(earlier):
@@ -240,14 +256,11 @@ def _prompt(messages: list[Message], calls: list[tuple[str, ToolCall]]) -> Promp
                     parts.append(part)
                 elif part.text.strip():
                     _say(parts, storable(part.text))
-    return Prompt(
-        tuple(
-            result or ToolMessage(call.id, call.name, NO_RESULT, Outcome.UNKNOWN)
-            for result, (_, call) in zip(results, calls, strict=True)
-        ),
-        tuple(parts),
-        tuple(call for _, call in calls),
-    )
+    answers, asked = [], []
+    for result, (_, call) in zip(results, calls, strict=True):
+        answers.append(result or ToolMessage(call.id, call.name, NO_RESULT, Outcome.UNKNOWN))
+        asked.append(call)
+    return Prompt(tuple(answers), tuple(parts), tuple(asked))
 
 
 def _as_text(entry: Entry) -> Entry:
@@ -291,7 +304,9 @@ def _json_object(arguments: str) -> str:
 
 
 def _chars(entry: Entry) -> int:
-    chars = sum(len(result.text) for result in entry.results) if isinstance(entry, Prompt) else 0
+    chars = 0
+    for result in entry.results if isinstance(entry, Prompt) else ():
+        chars += len(result.text)
     for part in entry.parts:
         if isinstance(part, ToolCall):
             chars += len(part.name) + len(part.arguments)

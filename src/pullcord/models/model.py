@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from pullcord.core.errors import UsageError
+from pullcord.core.model import least
 from pullcord.models import prices
 from pullcord.models.providers import PROVIDERS, Provider, is_loopback, variable
 
@@ -122,11 +123,10 @@ class Model:
 
     def _tuned(self, temperature: float | None, max_output_tokens: int | None) -> "Model":
         """A copy, fallbacks included, for one request. Its output cap is never raised."""
-        caps = filter(None, (self.max_output_tokens, max_output_tokens))
         twin = copy.copy(self)
         vars(twin).update(
             temperature=self.temperature if temperature is None else temperature,
-            max_output_tokens=min(caps, default=None),
+            max_output_tokens=least(self.max_output_tokens, max_output_tokens),
             fallbacks=tuple(each._tuned(temperature, max_output_tokens) for each in self.fallbacks),
         )
         return twin

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from pullcord.core.messages import AssistantMessage
-from pullcord.core.model import ModelRequest, ToolSpec
+from pullcord.core.model import ModelRequest, ToolSpec, least
 from pullcord.core.text import storable
 from pullcord.core.usage import UNKNOWN_USAGE, Basis, Usage
-from pullcord.models.dialect import Prompt, Query
+from pullcord.models.dialect import HISTORY, Post, Prompt, Query
 from pullcord.models.draft import Draft
 from pullcord.models.endpoint import Endpoint
 from pullcord.models.history import History
-from pullcord.models.model import Target
+from pullcord.models.model import Model, Target
 
 if TYPE_CHECKING:
     from pullcord.models.attempt import Attempt
@@ -23,6 +23,23 @@ if TYPE_CHECKING:
 CHARS_PER_TOKEN = 4
 _HEADERS = {"content-type": "application/json", "user-agent": "pullcord"}
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie|password|signature", re.IGNORECASE)
+
+
+class _Template:
+    """A request with a gap for its history."""
+
+    def __init__(self, query: Query, post: Post, model: Model) -> None:
+        self.query, self.url, self._reopened = query, post.url, post.reopened
+        headers = {name.lower(): value for name, value in post.headers.items()}
+        self.headers = {**_HEADERS, **headers, **model.extra_headers}
+        body = msgspec.json.encode(_merged(post.body, model.extra_body))
+        self._before, self._gap, self._after = body.partition(HISTORY)
+
+    def body(self, history: bytearray) -> bytes:
+        if not self._gap:  # `extra_body` has replaced the messages.
+            return self._before
+        entries = history[: -self._reopened] if self._reopened else history
+        return b"".join((self._before, entries, self._after))
 
 
 class Route:
@@ -36,6 +53,7 @@ class Route:
         self._history = History(self.dialect, self.name)
         self._preamble: tuple[str, tuple[ToolSpec, ...]] | None = None
         self._encoded_tools: msgspec.Raw | None = None
+        self._template: _Template | None = None
         self._chars = 0
         self._anchor = (0, 0)
         """The characters and the input tokens of the last request whose usage was reported."""
@@ -48,7 +66,9 @@ class Route:
     def begin(self, attempt: "Attempt") -> None:
         """Called just before each attempt runs."""
 
-    def encode(self, request: ModelRequest, *, stream: bool) -> tuple[str, dict[str, str], bytes]:
+    def encode(
+        self, request: ModelRequest, *, stream: bool
+    ) -> tuple[str, Mapping[str, str], bytes]:
         """The URL, headers and body."""
         history, model = self._history, self.model
         if (request.instructions, request.tools) != self._preamble:
@@ -60,22 +80,20 @@ class Route:
         choice = model.tool_choice if tools else None
         if choice != "none" and isinstance(last, Prompt) and last.results and not last.parts:
             choice = None  # A call forced at every step would never let the turn end.
-        caps = filter(None, (model.max_output_tokens, request.max_output_tokens))
         enforced = schema is not None and schema.get("type") == "object" and not tools
-        post = self.dialect.post(
-            Query(
-                history=history.encoded,
-                instructions=storable(request.instructions),
-                tools=tools,
-                tool_choice=choice,
-                output_schema=schema if enforced else None,
-                max_output_tokens=min(caps, default=None),
-                stream=stream,
-            )
+        query = Query(
+            opening=history.opening,
+            instructions=storable(request.instructions),
+            tools=tools,
+            tool_choice=choice,
+            output_schema=schema if enforced else None,
+            max_output_tokens=least(model.max_output_tokens, request.max_output_tokens),
+            stream=stream,
         )
-        headers = {name.lower(): value for name, value in post.headers.items()}
-        body = msgspec.json.encode(_merged(post.body, model.extra_body))
-        return post.url, {**_HEADERS, **headers, **model.extra_headers}, body
+        template = self._template
+        if template is None or template.query != query:
+            template = self._template = _Template(query, self.dialect.post(query), model)
+        return template.url, template.headers, template.body(history.encoded)
 
     def _set_preamble(self, request: ModelRequest) -> None:
         tools = self.dialect.encode_tools(request.tools) if request.tools else b""

@@ -1,5 +1,7 @@
 """The HTTP pool. Importing this module and making a `Network` are slow: do both in a thread."""
 
+import asyncio
+import base64
 import os
 import ssl
 import urllib.request
@@ -8,6 +10,7 @@ from functools import lru_cache
 
 import aiohttp
 from aiohttp.connector import Connection
+from aiohttp.http import RawResponseMessage
 from yarl import URL
 
 from pullcord.core.errors import ErrorKind, UsageError
@@ -19,25 +22,8 @@ from pullcord.models.providers import is_loopback, variable
 CONNECT_TIMEOUT_S = 20
 ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
-
-
-class _Response(aiohttp.ClientResponse):
-    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
-        protocol = connection.protocol
-        await super().start(connection)
-        # llama.cpp offers keep-alive and then closes the socket, at times under the next request.
-        if protocol is not None and self.headers.get("server") == "llama.cpp":
-            protocol.force_close()
-            if self.connection is None:  # The whole body was in, so it is back in the pool.
-                protocol.close()
-        return self
-
-    def close(self) -> None:
-        # A plain close first sends what is buffered and then waits for the peer's TLS goodbye,
-        # so a server that has stopped reading would never see it.
-        if self.connection is not None and self.connection.transport is not None:
-            self.connection.transport.abort()
-        super().close()
+_INTERIM = {100, *range(102, 200)}
+_TIMEOUTS = aiohttp.ClientTimeout(total=None, connect=CONNECT_TIMEOUT_S)
 
 
 class Network:
@@ -55,6 +41,14 @@ class Network:
         self.tls: ssl.SSLContext | bool = True
         if url.scheme == "https" or (self.proxy and self.proxy.scheme == "https"):
             self.tls = _tls_context(variable(*_CA_VARIABLES), variable("SSL_CERT_DIR"))
+        self._latest: _Request | None = None
+
+    def request(self, url: str, headers: Mapping[str, str]) -> "_Request":
+        """One step's request is nearly always addressed like the last."""
+        latest = self._latest
+        if latest is None or latest.url != url or latest.headers != headers:
+            latest = self._latest = _Request(self, url, headers)
+        return latest
 
     def fault(self, error: BaseException, secrets: list[str]) -> Fault:
         """Classify one of `ERRORS`."""
@@ -83,43 +77,110 @@ class Network:
         return Fault(ErrorKind.TRANSPORT, detail, retry=retry, unreachable=unreachable)
 
 
-class Pool:
-    def __init__(self) -> None:
-        self._http = aiohttp.ClientSession(
-            # No limit: a turn has one request in flight at most, and the runtime bounds turns.
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(total=None, connect=CONNECT_TIMEOUT_S),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            response_class=_Response,
-        )
+class _Request:
+    """All of a POST but its body."""
 
-    async def post(
-        self, network: Network, url: str, headers: Mapping[str, str], body: bytes
-    ) -> aiohttp.ClientResponse:
-        """Return once the headers are in. A cancel closes the connection."""
-        return await self._http.post(
-            _parsed(url),
-            data=_Body(body),
+    def __init__(self, network: Network, url: str, headers: Mapping[str, str]) -> None:
+        self.url, self.headers = url, headers
+        parsed = URL(url, encoded=url.isascii())
+        self.for_connector = request = aiohttp.ClientRequest(
+            "POST",
+            parsed,
             headers=headers,
             proxy=network.proxy,
             ssl=network.tls,
-            allow_redirects=False,  # The key and the prompt go only where the user said.
+            loop=asyncio.get_running_loop(),
         )
+        fields, target = request.headers.copy(), parsed.raw_path_qs
+        for name in ("content-length", "transfer-encoding"):
+            fields.popall(name, None)
+        if (proxy := network.proxy) and parsed.scheme == "http":  # There is no tunnel.
+            target = str(parsed)
+            if proxy.user or proxy.password:
+                login = f"{proxy.user or ''}:{proxy.password or ''}".encode()
+                fields["proxy-authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        lines = [f"POST {target} HTTP/1.1", *(f"{name}: {text}" for name, text in fields.items())]
+        if not "".join(lines).isprintable():
+            raise UsageError(f"A header for {network.address} is not one line of text.")
+        self.head = "\r\n".join(lines).encode()
+
+
+class Response:
+    """It holds its connection until it is closed."""
+
+    def __init__(
+        self, connection: Connection, head: RawResponseMessage, content: aiohttp.StreamReader
+    ) -> None:
+        self._connection = connection
+        self.status, self.headers, self.content = head.code, head.headers, content
+
+    async def read(self, limit: int) -> bytes:
+        """The body, or a little more than `limit` bytes of it."""
+        body = bytearray()
+        while len(body) <= limit and (data := await self.content.readany()):
+            body += data
+        return bytes(body)
+
+    def close(self) -> None:
+        """Give the connection back if the exchange is complete, or else cut it at once."""
+        transport = self._connection.transport
+        complete = self.content.is_eof() and transport and not transport.get_write_buffer_size()
+        # llama.cpp offers keep-alive and then closes the socket, at times under the next request.
+        if complete and self.headers.get("server") != "llama.cpp":
+            self._connection.release()
+        else:
+            _cut(self._connection)
+
+
+class Pool:
+    """aiohttp's connections and parser, without its session.
+
+    A session would rebuild the request at every step and start a task to send it, for the sake of
+    cookies, redirects and resends, none of which a model call may have.
+    """
+
+    errors = ERRORS
+
+    def __init__(self) -> None:
+        # No limit: a turn has one request in flight at most, and the runtime bounds turns.
+        self._connector = aiohttp.TCPConnector(limit=0)
+
+    async def post(
+        self, network: Network, url: str, headers: Mapping[str, str], body: bytes
+    ) -> Response:
+        """Return once the headers are in. A cancel closes the connection."""
+        request = network.request(url, headers)
+        if self._connector.closed:
+            raise aiohttp.ClientConnectionError("The runtime has closed.")
+        try:
+            connection = await self._connector.connect(request.for_connector, [], _TIMEOUTS)
+        except TimeoutError as error:
+            raise aiohttp.ConnectionTimeoutError from error
+        try:
+            parser, transport = connection.protocol, connection.transport
+            assert parser is not None
+            parser.set_response_params(read_until_eof=True)
+            if transport is not None and not transport.is_closing():  # Or else `read` raises.
+                length = b"\r\ncontent-length: %d\r\n\r\n" % len(body)
+                transport.write(b"".join((request.head, length, body)))
+            while True:
+                head, content = await parser.read()
+                if head.code not in _INTERIM:
+                    return Response(connection, head, content)
+        except BaseException:
+            _cut(connection)
+            raise
 
     async def close(self) -> None:
-        await self._http.close()
+        await self._connector.close()
 
 
-class _Body(aiohttp.BytesPayload):
-    def __init__(self, body: bytes) -> None:
-        # The parent warns of a body over 1 MiB, which a long conversation rightly is.
-        super().__init__(b"", content_type="application/json")
-        self._value, self._size = body, len(body)
-
-
-@lru_cache(maxsize=256)
-def _parsed(url: str) -> URL:
-    return URL(url, encoded=url.isascii())
+def _cut(connection: Connection) -> None:
+    # A plain close first sends what is buffered and then waits for the peer's TLS goodbye,
+    # so a server that has stopped reading would never see it.
+    if connection.transport is not None:
+        connection.transport.abort()
+    connection.close()
 
 
 def _proxy(url: URL) -> URL | None:

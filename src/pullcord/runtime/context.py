@@ -10,7 +10,7 @@ from pullcord.core import events as ev
 from pullcord.core.errors import ErrorKind, ModelError
 from pullcord.core.events import Event
 from pullcord.core.messages import AssistantMessage
-from pullcord.core.model import ModelObserver, ModelRequest, Reply, ToolSpec
+from pullcord.core.model import ModelObserver, ModelRequest, Reply, ToolSpec, least
 from pullcord.core.usage import Basis
 from pullcord.models.faults import ContextOverflow
 from pullcord.runtime.hooks import HookDidNotPass
@@ -102,8 +102,8 @@ class ContextSession:
             "before_model" not in self._run.hooks.stages or request.messages == view.messages
         )
         size = preamble_size + (view.size if untouched else total_size(request.messages))
-        caps = filter(None, (model.max_output_tokens, request.max_output_tokens))
-        limits = Limits(model.context_window, min(caps, default=None)).under(view.overflow)
+        cap = least(model.max_output_tokens, request.max_output_tokens)
+        limits = Limits(model.context_window, cap).under(view.overflow)
         return _Sized(request, size, preamble_size, view.scale(size - view.size), limits)
 
     async def _send(self, sized: _Sized, observer: ModelObserver) -> Reply:

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from pullcord.core.events import Overflowed
 from pullcord.core.messages import Image, Message, Reasoning, ToolCall, ToolMessage
+from pullcord.core.model import least
 
 BYTES_PER_TOKEN = 4
 MESSAGE_SIZE = 16
@@ -42,13 +43,13 @@ def total_size(messages: Iterable[Message]) -> int:
 
 def doubtful_size(message: Message) -> int:
     """The share of its size that a provider may count as next to nothing."""
-    if isinstance(message, ToolMessage):
-        return 0
-    return sum(
-        IMAGE_SIZE if isinstance(part, Image) else text_size(part.text)
-        for part in message.parts
-        if isinstance(part, Image | Reasoning)
-    )
+    size = 0
+    for part in () if isinstance(message, ToolMessage) else message.parts:
+        if isinstance(part, Image):
+            size += IMAGE_SIZE
+        elif isinstance(part, Reasoning):
+            size += text_size(part.text)
+    return size
 
 
 def looks_truncated(plain_size: int, counted_tokens: int) -> bool:
@@ -90,9 +91,9 @@ class Limits(Struct, frozen=True):
         if notice is None:
             return self
         return Limits(
-            _least(self.window, notice.window),
-            _least(self.output_cap, notice.max_output_tokens),
-            _least(self.clamp, notice.budget_tokens),
+            least(self.window, notice.window),
+            least(self.output_cap, notice.max_output_tokens),
+            least(self.clamp, notice.budget_tokens),
             notice.rung,
         )
 
@@ -101,7 +102,7 @@ class Limits(Struct, frozen=True):
         """The most to send. A tenth of the window is left for the estimate's error."""
         if self.window is None:
             return self.clamp
-        return _least(self.clamp, max(self.window * 9 // 10 - self._reserve(self.window), 1))
+        return least(self.clamp, max(self.window * 9 // 10 - self._reserve(self.window), 1))
 
     def cap_for(self, tokens: int) -> int | None:
         """The output cap for a request this large, as some servers count it against the window."""
@@ -124,12 +125,12 @@ class Limits(Struct, frozen=True):
         """
         if self.rungs == len(RUNGS):
             return None
-        first, known = self.rungs == 0, _least(self.window, window)
+        first, known = self.rungs == 0, least(self.window, window)
         cap = sent_cap = self.cap_for(tokens)
         clamp, input_is_blameless = max(int(tokens * RUNGS[self.rungs]), 1), False
         if counted and window is not None:
             if tokens + _LEAST_CAP_TOKENS <= window:  # It is the output's reserve that overflows.
-                cap = _least(cap, window - tokens)
+                cap = least(cap, window - tokens)
                 input_is_blameless = tokens <= (Limits(known, cap).budget or 0)
         elif cap is not None and cap > max(tokens, 4 * _LEAST_CAP_TOKENS):
             input_is_blameless = cap > 4 * tokens  # There are no figures, so go by proportion.
@@ -144,14 +145,10 @@ class Limits(Struct, frozen=True):
             rung=self.rungs + 1,
             tokens=tokens,
             counted=counted,
-            budget_tokens=self.clamp if spared else _least(self.clamp, clamp),
+            budget_tokens=self.clamp if spared else least(self.clamp, clamp),
             window=known,
             max_output_tokens=self.output_cap if cap == sent_cap else cap,
         )
 
     def _reserve(self, window: int) -> int:
         return max(min(self.output_cap or _USUAL_RESERVE_TOKENS, window // 4), 1)
-
-
-def _least(*values: int | None) -> int | None:
-    return min(filter(None, values), default=None)

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from pullcord.core.messages import AssistantMessage, Image, Reasoning, Text
 from pullcord.core.model import ToolSpec
-from pullcord.models.dialect import Entry, Post, Prompt, Query
+from pullcord.models.dialect import HISTORY, Entry, Post, Prompt, Query
 from pullcord.models.dialects.chat_reply import ChatReader
 from pullcord.models.dialects.errors import error_fields, payload_of
 from pullcord.models.dialects.shared import BRIDGE, conversation_key, image_url, json_array
@@ -67,7 +67,7 @@ class Chat:
         return _encode([{"type": "function", "function": tool} for tool in tools])
 
     def post(self, query: Query) -> Post:
-        messages = query.history
+        messages = [HISTORY]
         if query.instructions:
             messages = [_encode({"role": "system", "content": query.instructions}), *messages]
         choice: str | dict[str, Any] | None = query.tool_choice
@@ -75,7 +75,7 @@ class Chat:
             choice = {"type": "function", "function": {"name": choice}}
         body: dict[str, Any] = {
             "model": self._model.name,
-            "messages": json_array(messages),
+            "messages": json_array(*messages),
             "tools": query.tools,
             "tool_choice": choice,
             self._habits.output_cap_field: query.max_output_tokens,

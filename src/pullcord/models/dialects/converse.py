@@ -11,7 +11,7 @@ from pullcord.core.messages import Image, Reasoning, Text, ToolCall, ToolMessage
 from pullcord.core.model import ToolSpec
 from pullcord.core.outcomes import Outcome
 from pullcord.core.text import storable
-from pullcord.models.dialect import Entry, Post, Prompt, Query
+from pullcord.models.dialect import HISTORY, Entry, Post, Prompt, Query
 from pullcord.models.dialects.claude import Claude
 from pullcord.models.dialects.converse_reply import ConverseReader, aws_error
 from pullcord.models.dialects.errors import payload_of
@@ -67,11 +67,12 @@ class Converse:
         return _encode([{"toolSpec": spec} for spec in specs])
 
     def post(self, query: Query) -> Post:
-        messages, choice, claude = query.history, query.tool_choice, self._claude
+        choice, claude = query.tool_choice, self._claude
+        messages, reopened = HISTORY, 0
         system: list[Any] = [{"text": query.instructions}] if query.instructions.strip() else []
         if self._caches:
             system = system and [*system, _CACHE_POINT]
-            messages = [*messages[:-1], b"%b,%b]}" % (messages[-1][:-2], _encode(_CACHE_POINT))]
+            messages, reopened = b"%b,%b]}" % (HISTORY, _encode(_CACHE_POINT)), len(b"]}")
         tool_config = present(
             tools=query.tools,
             toolChoice=choice and _CHOICES.get(choice, {"tool": {"name": choice}}),
@@ -93,7 +94,7 @@ class Converse:
             "outputConfig": output or None,
             "additionalModelRequestFields": thinking and {"thinking": thinking},
         }
-        return Post(self._url + ("-stream" if query.stream else ""), self._headers, body)
+        return Post(self._url + ("-stream" if query.stream else ""), self._headers, body, reopened)
 
     def framer(self) -> EventStreamFramer:
         return EventStreamFramer()

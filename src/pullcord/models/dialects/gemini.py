@@ -11,7 +11,7 @@ import msgspec
 from pullcord.core.messages import AssistantMessage, Image, Reasoning, Text, ToolCall
 from pullcord.core.model import ToolSpec
 from pullcord.core.outcomes import Outcome
-from pullcord.models.dialect import Entry, Post, Prompt, Query
+from pullcord.models.dialect import HISTORY, Entry, Post, Prompt, Query
 from pullcord.models.dialects.errors import payload_of
 from pullcord.models.dialects.gemini_reply import GeminiReader, google_error
 from pullcord.models.dialects.shared import inline, json_array, present
@@ -71,7 +71,7 @@ class Gemini:
         system = {"parts": [{"text": query.instructions}]} if query.instructions else None
         body = {
             "systemInstruction": system,
-            "contents": json_array(query.history),
+            "contents": json_array(HISTORY),
             "tools": query.tools,
             "toolConfig": calling and {"functionCallingConfig": calling},
             "generationConfig": config or None,

@@ -9,7 +9,7 @@ import msgspec
 from pullcord.core.messages import Image, Reasoning, Text, ToolCall, ToolMessage
 from pullcord.core.model import ToolSpec
 from pullcord.core.outcomes import Outcome
-from pullcord.models.dialect import Entry, Post, Prompt, Query
+from pullcord.models.dialect import HISTORY, Entry, Post, Prompt, Query
 from pullcord.models.dialects.claude import Claude
 from pullcord.models.dialects.errors import error_fields, payload_of
 from pullcord.models.dialects.messages_reply import MessagesReader
@@ -75,7 +75,7 @@ class Messages:
             "model": self._model.name,
             "max_tokens": cap,
             "system": [system] if query.instructions.strip() else None,
-            "messages": json_array(query.history),
+            "messages": json_array(HISTORY),
             "tools": query.tools,
             "tool_choice": choice and _CHOICES.get(choice, {"type": "tool", "name": choice}),
             "temperature": self._model.temperature,

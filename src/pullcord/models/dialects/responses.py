@@ -8,7 +8,7 @@ import msgspec
 
 from pullcord.core.messages import AssistantMessage, Image, Reasoning, Text, ToolCall
 from pullcord.core.model import ToolSpec
-from pullcord.models.dialect import Entry, Post, Prompt, Query
+from pullcord.models.dialect import HISTORY, Entry, Post, Prompt, Query
 from pullcord.models.dialects.errors import error_fields, payload_of
 from pullcord.models.dialects.responses_reply import ResponsesReader
 from pullcord.models.dialects.shared import (
@@ -63,7 +63,7 @@ class Responses:
         body = {
             "model": model.name,
             "instructions": query.instructions or None,
-            "input": json_array(query.history),
+            "input": json_array(HISTORY),
             "tools": query.tools,
             "tool_choice": choice,
             "max_output_tokens": self._cap,

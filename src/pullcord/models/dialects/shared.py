@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Raw
@@ -17,7 +16,7 @@ BRIDGE = "[The user wrote before I answered.]"
 _DATA_URL = re.compile(r"data:([\w.+/-]+);base64,")
 
 
-def json_array(items: Iterable[bytes]) -> Raw:
+def json_array(*items: bytes) -> Raw:
     return Raw(b"[%b]" % b",".join(items))
 
 
@@ -36,7 +35,7 @@ def without_orphans(reply: AssistantMessage) -> list[Text | Reasoning | ToolCall
 
 def conversation_key(query: Query) -> str:
     """The same for every request of a conversation, so that they all reach the same cache."""
-    return hashlib.blake2s(query.history[0][:4096], digest_size=16).hexdigest()
+    return hashlib.blake2s(query.opening, digest_size=16).hexdigest()
 
 
 def inline(image: Image) -> tuple[str, str] | None:
