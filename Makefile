@@ -89,9 +89,11 @@ test-install: $(READY)
 test-browser: $(READY)
 	$(BIN)/pytest -q -m browser tests/console
 
-# The table in docs/events.md comes from the ledger.
+# All that is drawn from the code. Tests fail while any of it is stale.
 docs: $(READY)
 	$(BIN)/python -m tests.ledger.table
+	$(BIN)/python -m tests.conformance.parity
+	$(BIN)/python -m tests.turn.diagram
 
 # Other people's MCP code: the reference server, and both lines of the conformance suite.
 MCP_PEERS := .tools/mcp/.ready

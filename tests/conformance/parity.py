@@ -1,6 +1,6 @@
 """What is claimed of each provider, and the test that bears each claim out.
 
-`python -m tests.conformance.parity` writes the tables in docs/providers.md.
+`make docs` writes the tables in docs/providers.md.
 """
 
 import re

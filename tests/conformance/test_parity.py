@@ -31,4 +31,4 @@ def test_pytest_still_collects_every_witness():
 
 
 def test_the_page_is_not_stale():
-    assert parity.PAGE.read_text("utf-8") == parity.page(), "python -m tests.conformance.parity"
+    assert parity.PAGE.read_text("utf-8") == parity.page(), "Run `make docs`."

@@ -32,7 +32,7 @@ def stoppable(tools: Any, /, **settings: Unpack[Settings]) -> Any:
     registered on it so far replaced in place, and is returned.
 
     A call that is stopped while its run goes on, by id or by `timeout`, fails with a message that
-    tells the model what happened. docs/frameworks.md describes the settings.
+    tells the model what happened. docs/integrations.md describes the settings.
     """
     wrapping = Wrapping("pydantic-ai", settings)
     if not isinstance(tools, Agent | FunctionToolset):
