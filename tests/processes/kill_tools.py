@@ -96,6 +96,10 @@ def leave(what: str):
     announce()
     if what == "thread":
         threading.Thread(target=time.sleep, args=(300,)).start()
+    elif what == "child":
+        pid = os.posix_spawnp("sleep", ["sleep", "300"], os.environ)
+        with open("pids", "a") as pids:
+            print(pid, file=pids)
     else:
         subprocess.run("setsid sleep 300 & echo $! >> pids", shell=True)
     return "left"

@@ -227,7 +227,7 @@ async def test_large_arguments_and_results_pass(host):
     assert verdict.ending.value == "é" * 2_000_000
 
 
-@pytest.mark.parametrize(("what", "count"), [("thread", 1), ("daemon", 2)])
+@pytest.mark.parametrize(("what", "count"), [("thread", 1), ("child", 2), ("daemon", 2)])
 async def test_a_worker_with_leftovers_is_ended_with_them(host, what, count):
     verdict = await host.run(tools.leave, what=what)
     assert (verdict.outcome, verdict.ending.value) == (Outcome.COMPLETED, "left")

@@ -13,8 +13,17 @@ from msgspec.structs import replace
 from pullcord.core.errors import PullcordError
 from pullcord.core.outcomes import ProcessInfo
 from pullcord.work.processes.link import Link
-from pullcord.work.processes.supervisor import wire
-from pullcord.work.processes.tree import DRAIN_S, READ_BYTES, Command, Tree, TreeEnd, ended, running
+from pullcord.work.processes.supervisor import linux, wire
+from pullcord.work.processes.tree import (
+    DRAIN_S,
+    OUTPUT_HELD,
+    READ_BYTES,
+    Command,
+    Tree,
+    TreeEnd,
+    ended,
+    running,
+)
 
 _RESCUE_S = 0.25
 _LARGEST_PIPE_BYTES = 1 << 20
@@ -48,6 +57,12 @@ class SupervisedTree(Tree):
         members = link.descendants() if (link := self._link) else []
         # Once released, the supervisor may already have another call's tree below it.
         return running(members) if self._link else ()
+
+    def is_alone(self) -> bool:
+        link, pid = self._link, self.pid
+        if link and link.subreaper and pid and linux.is_only_descendant(pid, link.process.pid):
+            return True
+        return super().is_alone()
 
     def _wake(self) -> None:
         with self._lock, contextlib.suppress(BlockingIOError):
@@ -96,8 +111,7 @@ class SupervisedTree(Tree):
             end = self._rescue(link)
         self._drain(stdout, wait=not link.subreaper)
         if stdout in self._open and end.started and end.seen and not link.subreaper:
-            error = PullcordError("A process that got out of sight still holds the output open.")
-            return replace(end, seen=False, error=error)
+            return replace(end, seen=False, error=PullcordError(OUTPUT_HELD))
         return end
 
     def _attend(self, link: Link, woken: int, stdin: int, stdout: int) -> TreeEnd:

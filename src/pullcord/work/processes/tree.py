@@ -13,6 +13,7 @@ from pullcord.work.processes.supervisor.family import Member
 
 READ_BYTES = 1 << 16
 DRAIN_S = 0.1
+OUTPUT_HELD = "A process that got out of sight still holds the output open."
 
 
 class Command(Struct, frozen=True, kw_only=True):
@@ -46,8 +47,9 @@ class TreeEnd(Struct, frozen=True, kw_only=True):
 class Tree(ABC):
     """One thread sees it from start to end, so it needs no event loop.
 
-    Every method may be called from any thread, and only `processes` and `join` block. `on_output`
-    runs on a thread of the tree's and must not block. `on_end` runs once, after the last output.
+    Every method may be called from any thread, and only `processes`, `is_alone` and `join` block.
+    `on_output` runs on a thread of the tree's and must not block. `on_end` runs once, after the
+    last output.
     """
 
     def __init__(
@@ -95,6 +97,11 @@ class Tree(ABC):
     def join(self, timeout_s: float) -> None:
         if self._thread.is_alive():
             self._thread.join(timeout_s)
+
+    def is_alone(self) -> bool:
+        """Whether the command's own process is all that runs."""
+        # Twice, since one look can miss a daemon just as it is being orphaned.
+        return all(len(self.processes()) == 1 for _ in range(2))
 
     @abstractmethod
     def processes(self) -> tuple[ProcessInfo, ...]:

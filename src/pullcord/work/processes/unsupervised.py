@@ -12,7 +12,16 @@ from pullcord.core.errors import PullcordError
 from pullcord.core.outcomes import ProcessInfo
 from pullcord.work.processes.supervisor.ending import Ender
 from pullcord.work.processes.supervisor.sampled import Sampled, descendants, inspect
-from pullcord.work.processes.tree import DRAIN_S, READ_BYTES, Command, Tree, TreeEnd, ended, running
+from pullcord.work.processes.tree import (
+    DRAIN_S,
+    OUTPUT_HELD,
+    READ_BYTES,
+    Command,
+    Tree,
+    TreeEnd,
+    ended,
+    running,
+)
 
 _SAMPLE_S = 0.1
 
@@ -79,13 +88,12 @@ class UnsupervisedTree(Tree):
             self._over = True
             self._writable.set()
         held = pumps[1].is_alive()
-        lost = PullcordError("A process that got out of sight still holds the output open.")
         return TreeEnd(
             exit_code=process.wait(),
             touched=bool(ender and ender.touched),
             processes=ended(ender.signalled.items()) if ender else (),
             seen=not held,
-            error=lost if held else None,
+            error=PullcordError(OUTPUT_HELD) if held else None,
         )
 
     def _see_out(self, process: "subprocess.Popen[bytes]") -> Ender | None:

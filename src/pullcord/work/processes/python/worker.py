@@ -108,9 +108,7 @@ class PythonWorker(Worker):
         tree = process.tree
         if tree.end is None:
             process.settled.wait()
-        clean = self._report is not None and not self._report.threads_left
-        # Twice, since one look can miss a daemon just as it is being orphaned.
-        clean = clean and all(len(tree.processes()) == 1 for _ in range(2))
+        clean = self._report is not None and not self._report.threads_left and tree.is_alone()
         with self._lock:
             if kept := self._pool.release(process, reusable=clean and not self._stopped):
                 self._process = None

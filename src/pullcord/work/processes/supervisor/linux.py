@@ -51,6 +51,12 @@ def descendants(pid: int) -> list[Member]:
     return found[1:]
 
 
+def is_only_descendant(pid: int, subreaper_pid: int) -> bool:
+    """Quicker than `descendants`, but false if there is a zombie or the kernel cannot say."""
+    # In this order, since an orphan only ever moves from below the one to below the other.
+    return not _child_pids(pid) and _child_pids(subreaper_pid) == {pid}
+
+
 class Descendants:
     """The family of a subreaper: with no child left, it has no descendant left."""
 
@@ -118,12 +124,15 @@ def _is_same(member: Member) -> bool:
 
 
 def _listed_children(pid: int) -> list[Member]:
+    return [member for child in sorted(_child_pids(pid)) if (member := inspect(child))]
+
+
+def _child_pids(pid: int) -> set[int]:
     try:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
-        return []
-    pids = {int(p) for tid in threads for p in _read(f"/proc/{pid}/task/{tid}/children").split()}
-    return [member for child in sorted(pids) if (member := inspect(child))]
+        return set()
+    return {int(p) for tid in threads for p in _read(f"/proc/{pid}/task/{tid}/children").split()}
 
 
 def _scan() -> Callable[[int], list[Member]]:
