@@ -21,19 +21,12 @@ from pullcord.tools.function import tool
 from pullcord.tools.results import ToolError, result_text
 from pullcord.work.processes.python import frames
 from tests.processes import kill_tools as tools
-from tests.processes.support import (
-    PATIENCE_S,
-    alive,
-    ended,
-    hosting,
-    stopped,
-    until,
-    written_pids,
-)
+from tests.processes.support import hosting, written_pids
+from tests.work.support import AMPLE_S, alive, ended, stopped, until
 
 
 def killable(function, **options):
-    return tool(stop="kill", **{"grace": PATIENCE_S} | options)(function)
+    return tool(stop="kill", **{"grace": AMPLE_S} | options)(function)
 
 
 @pytest.fixture(autouse=True)
@@ -165,7 +158,7 @@ async def test_the_context_works_from_the_worker(host):
 
     call = {"deps": {"a": 1}, "principal": "p", "idempotency_key": "k"}
     assert (await host.run(killable(report), call)).ending.value == ({"a": 1}, "p", "k")
-    assert (host.shown, host.events) == (["halfway"], [tools.Built(target="docs")])
+    assert (host.lines, host.events) == (["halfway"], [tools.Built(target="docs")])
 
 
 async def test_prints_reads_and_forks_do_not_corrupt_the_channel(host, capfd, monkeypatch):

@@ -11,7 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.processes.support import PATIENCE_S, alive, until, written_pids
+from tests.processes.support import written_pids
+from tests.work.support import PATIENCE_S, alive, until
 
 PRELUDE = """
 import asyncio, os, signal, sys, time
@@ -59,7 +60,7 @@ async def test_a_sigkill_of_the_runtime_ends_its_trees_despite_a_fork(tmp_path, 
             sum(range(10**15))
 
         async def main():
-            host = Host()
+            host = ExecutorHost()
             host.executor.resource(Supervisors).method = {method!r}
             host.submit(shell(grace=0.05), command={command!r})
             host.submit(blocked)

@@ -15,17 +15,8 @@ from pullcord.tools import shell
 from pullcord.tools.results import result_text
 from pullcord.work.processes.supervisor import linux
 from pullcord.work.processes.supervisors import MAX_IDLE, Supervisors
-from tests.processes.support import (
-    PATIENCE_S,
-    Host,
-    alive,
-    ended,
-    hosting,
-    printed,
-    stopped,
-    until,
-    written_pids,
-)
+from tests.processes.support import ExecutorHost, hosting, printed, written_pids
+from tests.work.support import AMPLE_S, PATIENCE_S, alive, ended, stopped, until
 
 SLEEPER = "sh -c 'echo $$ >> pids; exec sleep 300'"
 DEAF = "sh -c 'trap \"\" TERM; echo $$ >> pids; exec sleep 300'"
@@ -88,7 +79,7 @@ async def test_an_outsider_holding_the_pipe_does_not_hold_up_the_end(host, tmp_p
 
 async def test_cleanup_on_term_may_start_processes_and_print(host, tmp_path):
     command = f"trap 'sleep 0.05 && echo tidied; exit 0' TERM; {SLEEPER} & wait"
-    job = host.submit(shell(tmp_path, grace=PATIENCE_S), command=command)
+    job = host.submit(shell(tmp_path, grace=AMPLE_S), command=command)
     await written_pids(tmp_path / "pids", 1)
     verdict = await stopped(job)
     assert verdict.outcome is Outcome.CANCELLED
@@ -105,7 +96,7 @@ async def test_a_shell_does_not_go_on_to_its_next_command(host, tmp_path):
 
 async def test_a_suspended_process_ends_within_its_grace(host, tmp_path):
     command = "trap 'echo tidied; exit' TERM; echo $$ > pids; kill -STOP $$"
-    job = host.submit(shell(tmp_path, grace=PATIENCE_S), command=command)
+    job = host.submit(shell(tmp_path, grace=AMPLE_S), command=command)
     (root,) = await written_pids(tmp_path / "pids", 1)
     await until(lambda: root.status() == psutil.STATUS_STOPPED)
     assert "tidied" in result_text(await stopped(job))
@@ -136,7 +127,7 @@ async def test_a_process_whose_main_thread_has_exited_is_still_stopped(host, tmp
 
 async def test_a_second_stop_takes_the_grace_away(host, tmp_path):
     command = "trap 'echo heard' TERM; echo ready; while :; do sleep 0.05; done"
-    job = host.submit(shell(tmp_path, grace=PATIENCE_S), command=command)
+    job = host.submit(shell(tmp_path, grace=AMPLE_S), command=command)
     await printed(job)
     job.stop(StopReason.USER)
     await printed(job, "heard")
@@ -274,7 +265,7 @@ async def test_idle_supervisors_are_bounded_and_close_leaves_nothing(tmp_path):
 
 
 def test_the_end_is_reported_after_the_loop_has_gone(tmp_path):
-    host = Host()
+    host = ExecutorHost()
 
     async def begin():
         job = host.submit(shell(tmp_path), command="echo ready; sleep 300")

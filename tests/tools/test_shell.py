@@ -15,7 +15,8 @@ from pullcord.tools.results import result_text
 from pullcord.tools.shell_tool import MAX_STDIN_BYTES
 from pullcord.work.processes.command import PROGRESS_INTERVAL_S
 from pullcord.work.processes.output import Output
-from tests.processes.support import alive, ended, hosting, printed, stopped, until, written_pids
+from tests.processes.support import hosting, printed, written_pids
+from tests.work.support import alive, ended, order_for, stopped, until
 
 
 @pytest.fixture
@@ -126,7 +127,7 @@ async def test_the_directory_must_resolve_inside_a_root(host, tmp_path):
 
 async def test_the_directory_is_checked_again_at_the_start(host, tmp_path):
     (tmp_path / "root/sub").mkdir(parents=True)
-    order = host.order(shell(tmp_path / "root"), {"command": "echo > ran", "cwd": "sub"})
+    order = order_for(shell(tmp_path / "root"), {"command": "echo > ran", "cwd": "sub"})
     (tmp_path / "root/sub").rmdir()
     (tmp_path / "root/sub").symlink_to(tmp_path)
     verdict = await ended(host.executor.submit(order))
@@ -223,9 +224,9 @@ async def test_live_output_arrives_while_it_runs_and_is_throttled(host, tmp_path
     began = clock()
     command = "for i in $(seq 40); do echo $i; sleep 0.002; done; sleep 300"
     job = host.submit(shell(tmp_path), command=command)
-    await until(lambda: "".join(host.shown).split() == [str(i) for i in range(1, 41)])
+    await until(lambda: "".join(host.lines).split() == [str(i) for i in range(1, 41)])
     assert not job.ended.done()
-    assert len(host.shown) <= (clock() - began) / PROGRESS_INTERVAL_S + 2
+    assert len(host.lines) <= (clock() - began) / PROGRESS_INTERVAL_S + 2
 
 
 async def test_a_background_command_is_read_and_stopped_by_its_owner_only(host, tmp_path):
@@ -244,7 +245,7 @@ async def test_a_background_command_is_read_and_stopped_by_its_owner_only(host, 
         text = await host.text(jobs, stranger, id=job.order.id, stop=True)
         assert text == unknown.replace("other", job.order.id)
     assert await host.text(jobs, owner, id=job.order.id) == "[running]\nready\n"
-    assert host.shown == []
+    assert host.lines == []
 
     text = await host.text(jobs, owner, id=job.order.id, stop=True)
     assert text.startswith("[cancelled]\nready\n")

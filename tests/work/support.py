@@ -57,13 +57,21 @@ class Gate:
         await self.reached
         job.stop(StopReason.USER, **options)
         self.opened.set()
-        return await result(job.ended)
+        return await ended(job)
+
+
+def new_id():
+    return f"call-{next(_ids)}"
+
+
+def order_for(function, arguments=None, **call):
+    tool = as_tool(function)
+    call = Call(**{"id": new_id(), "host": Host()} | call)
+    return tool.order(tool.parse(json.dumps(arguments or {})), call)
 
 
 def submit(executor, function, arguments=None, **call):
-    tool = as_tool(function)
-    call = Call(**{"id": f"call-{next(_ids)}", "host": Host()} | call)
-    return executor.submit(tool.order(tool.parse(json.dumps(arguments or {})), call))
+    return executor.submit(order_for(function, arguments, **call))
 
 
 async def result(future):
@@ -71,10 +79,14 @@ async def result(future):
         return await asyncio.wrap_future(future)
 
 
+async def ended(job):
+    return await result(job.ended)
+
+
 async def stopped(job, reason=StopReason.USER, **options):
     """Stop the job and wait for its real end."""
     job.stop(reason, **options)
-    return await result(job.ended)
+    return await ended(job)
 
 
 async def until(condition):
@@ -86,8 +98,10 @@ async def until(condition):
     return value
 
 
-def alive(pid):
+def alive(process):
+    """It takes a pid, or a `psutil.Process`, which a later owner of the pid cannot pass for."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(process) if isinstance(process, int) else process
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
