@@ -34,7 +34,9 @@ def program(name):
 class Postgres:
     """Use it with `with`. `stop` and `start` keep its port and its data."""
 
-    def __init__(self):
+    def __init__(self, *, fsync=True):
+        """Without `fsync` it is quicker, and still loses nothing unless the machine fails."""
+        self._fsync = fsync
         self.port = free_port()
         self._names = itertools.count()
         self._process = None
@@ -67,8 +69,15 @@ class Postgres:
             db.execute(f"CREATE DATABASE {name} {options}")
         return self.url(name)
 
+    def emptied(self):
+        """Quicker than a new database."""
+        with psycopg.connect(self.url(), autocommit=True) as db:
+            db.execute("DROP SCHEMA IF EXISTS pullcord CASCADE")
+        return self.url()
+
     def start(self):
         settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", "max_connections=200"]
+        settings.append(f"fsync={self._fsync}")
         command = [program("postgres"), "-D", "data", "-p", str(self.port)]
         log = self._folder / "log"
         with log.open("ab") as output:

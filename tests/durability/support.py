@@ -70,27 +70,49 @@ def said(messages):
     return [message.text for message in of(UserMessage, messages)]
 
 
+def in_postgres(path):
+    return "://" in str(path)
+
+
+def connected(path):
+    if not in_postgres(path):
+        return contextlib.closing(sqlite3.connect(path, isolation_level=None, timeout=WAIT_S))
+    import psycopg
+
+    db = psycopg.connect(path, autocommit=True, options="-c search_path=pullcord")
+    return contextlib.closing(db)
+
+
 def sql(path, statement):
-    with contextlib.closing(sqlite3.connect(path, isolation_level=None, timeout=WAIT_S)) as db:
-        return db.execute(statement).fetchall()
+    with connected(path) as db:
+        cursor = db.execute(statement)
+        return cursor.fetchall() if cursor.description else []
 
 
 @contextlib.contextmanager
 def refusing(path, tag):
-    """The real SQLite fails any write of an event with this tag."""
-    sql(
-        path,
-        f"CREATE TRIGGER refuse BEFORE INSERT ON events WHEN new.tag = '{tag}'"
-        " BEGIN SELECT RAISE(ABORT, 'no room'); END",
-    )
+    """The real database fails any write of an event with this tag."""
+    if in_postgres(path):
+        do = f"ALTER TABLE events ADD CONSTRAINT \"no room\" CHECK (tag <> '{tag}') NOT VALID"
+        undo = 'ALTER TABLE events DROP CONSTRAINT "no room"'
+    else:
+        do = (
+            f"CREATE TRIGGER refuse BEFORE INSERT ON events WHEN new.tag = '{tag}'"
+            " BEGIN SELECT RAISE(ABORT, 'no room'); END"
+        )
+        undo = "DROP TRIGGER refuse"
+    sql(path, do)
     try:
         yield
     finally:
-        sql(path, "DROP TRIGGER refuse")
+        sql(path, undo)
 
 
 @contextlib.contextmanager
 def locked(path):
-    with contextlib.closing(sqlite3.connect(path, isolation_level=None, timeout=WAIT_S)) as db:
-        db.execute("BEGIN IMMEDIATE")
+    """It can be read, and not written."""
+    with connected(path) as db:
+        db.execute(
+            "BEGIN; LOCK turns IN EXCLUSIVE MODE" if in_postgres(path) else "BEGIN IMMEDIATE"
+        )
         yield

@@ -15,7 +15,7 @@ from pullcord import Agent, JournalError, OwnerReplaced, Runtime, Status, UsageE
 from pullcord.core import events as ev
 from pullcord.core.reports import Work
 from pullcord.core.summary import Summary
-from pullcord.journal import Journal, schema, sqlite
+from pullcord.journal import journal_at, schema, sqlite
 from pullcord.journal.owners import new_owner
 from pullcord.testing import ScriptedModel
 from tests.durability.support import locked, refusing, soon, sql
@@ -26,7 +26,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="It needs modes, fork
 
 @contextlib.asynccontextmanager
 async def opened(path):
-    journal = Journal(str(path))
+    journal = journal_at(str(path))
     try:
         await journal.open()
         yield journal
@@ -174,7 +174,7 @@ def test_processes_that_race_to_create_the_file_and_to_append_lose_nothing(tmp_p
         from pullcord import Status
         from pullcord.core.events import NoteAdded
         from pullcord.core.summary import Summary
-        from pullcord.journal import Journal
+        from pullcord.journal import journal_at
 
         def create(store):
             if not store.find("t", None):
@@ -182,7 +182,7 @@ def test_processes_that_race_to_create_the_file_and_to_append_lose_nothing(tmp_p
                 store.append(key, 1, 0, [], Summary(Status.RUNNING))
 
         async def work(path):
-            journal = Journal(path)
+            journal = journal_at(path)
             await journal.open()
             await journal.write(create)
             for _ in range(5):
@@ -285,10 +285,10 @@ def test_a_file_that_cannot_grow_says_so_and_keeps_what_was_acknowledged(journal
     source = """
         import asyncio, itertools, resource, sys
         from pullcord import JournalError
-        from pullcord.journal import Journal
+        from pullcord.journal import journal_at
 
         async def main():
-            journal = Journal(sys.argv[1])
+            journal = journal_at(sys.argv[1])
             await journal.open()
             resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
             for n in itertools.count():
@@ -358,7 +358,7 @@ def test_a_forked_child_is_refused_the_open_file_and_leaves_it_unharmed(tmp_path
     source = """
         import asyncio, os, sys
         from pullcord import JournalError
-        from pullcord.journal import Journal
+        from pullcord.journal import journal_at
 
         async def use(journal, id):
             try:
@@ -369,11 +369,11 @@ def test_a_forked_child_is_refused_the_open_file_and_leaves_it_unharmed(tmp_path
             except JournalError as error:
                 print(id, "use the 'spawn' start method" in str(error) and "refused", flush=True)
 
-        inherited, unopened = Journal(sys.argv[1]), Journal(sys.argv[2])
+        inherited, unopened = journal_at(sys.argv[1]), journal_at(sys.argv[2])
         asyncio.run(use(inherited, "before"))
         if not os.fork():
             asyncio.run(use(inherited, "inherited"))
-            asyncio.run(use(Journal(sys.argv[1]), "reopened"))
+            asyncio.run(use(journal_at(sys.argv[1]), "reopened"))
             asyncio.run(use(unopened, "unopened"))
             print(type(inherited.submit(print).exception(30)).__name__, flush=True)
             inherited.close().result(30)

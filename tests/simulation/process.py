@@ -135,6 +135,9 @@ class Process:
     def post(self, action, receiver):
         self._writes.append((action, receiver))
 
+    def append(self, key, epoch, seq, events, summary, receiver):
+        self.post(lambda store: store.append(key, epoch, seq, events, summary), receiver)
+
     def watch(self, key, seq, listener):
         self._listener, self._heard = listener, seq
         return partial(setattr, self, "_listener", None)

@@ -36,6 +36,7 @@ COMMANDS = {
     "export": "housekeeping:export",
     "delete": "housekeeping:delete",
     "prune": "housekeeping:prune",
+    "copy": "housekeeping:copy",
     "serve": "serve:serve",
     "keys": "keys:keys",
     "steward": "steward:steward",

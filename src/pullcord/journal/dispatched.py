@@ -1,10 +1,11 @@
 """The turns that are for workers to run, and the workers that could."""
 
-import sqlite3
 from collections.abc import Iterable
 
 import msgspec
 from msgspec import Struct
+
+from pullcord.journal.sql import Database
 
 
 class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -30,7 +31,7 @@ class Ticket(Struct, frozen=True):
 
 
 class DispatchedTurns:
-    def __init__(self, db: sqlite3.Connection) -> None:
+    def __init__(self, db: Database) -> None:
         self._db = db
 
     def add(self, ticket: Ticket) -> None:

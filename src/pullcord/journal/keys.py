@@ -1,8 +1,8 @@
 """API keys, of which the journal holds only digests."""
 
-import sqlite3
-
 from msgspec import Struct
+
+from pullcord.journal.sql import Database
 
 _COLUMNS = "id, principal, operator, created_at, revoked_at"
 
@@ -18,13 +18,13 @@ class KeyRow(Struct, frozen=True):
 class Keys:
     """A revoked key keeps its row, so a journal that has had a key never looks as if it had not."""
 
-    def __init__(self, db: sqlite3.Connection) -> None:
+    def __init__(self, db: Database) -> None:
         self._db = db
 
     def add(self, key: KeyRow, digest: str) -> None:
         self._db.execute(
             f"INSERT INTO api_keys (digest, {_COLUMNS}) VALUES (?, ?, ?, ?, ?, NULL)",
-            (digest, key.id, key.principal, key.operator, key.created_at),
+            (digest, key.id, key.principal, int(key.operator), key.created_at),
         )
 
     def revoke(self, id: str, now: float) -> bool:

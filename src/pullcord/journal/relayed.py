@@ -4,11 +4,10 @@ A request is row 0 of its id, and the pieces of its reply follow. They are delet
 Every write here can be repeated, so one whose commit was lost from sight is simply sent again.
 """
 
-import sqlite3
-
 from msgspec import Struct
 
 from pullcord.journal.owners import Owner
+from pullcord.journal.sql import Database
 
 
 class Pending(Struct, frozen=True):
@@ -20,7 +19,7 @@ class Pending(Struct, frozen=True):
 
 
 class Relayed:
-    def __init__(self, db: sqlite3.Connection) -> None:
+    def __init__(self, db: Database) -> None:
         self._db = db
 
     def ask(self, id: str, engine: str, asker: str, body: str) -> None:

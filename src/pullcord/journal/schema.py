@@ -1,5 +1,7 @@
 """The journal's tables, in SQLite's words. The PostgreSQL journal translates their types."""
 
+from pullcord.core.errors import JournalError
+
 # Entry n takes a journal from format n to n + 1. A released entry is never edited.
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
@@ -84,3 +86,10 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE INDEX turns_by_principal ON turns (principal, key)",
     ),
 )
+
+
+def too_new(location: str, version: int) -> JournalError:
+    return JournalError(
+        f"The journal {location} has format {version}, newer than this Pullcord's "
+        f"{len(MIGRATIONS)}; upgrade Pullcord."
+    )

@@ -1,9 +1,11 @@
 """What a server knows of the turns that it started, kept where every replica can read it."""
 
-import sqlite3
+from collections.abc import Callable
 
 import msgspec
 from msgspec import Struct
+
+from pullcord.journal.sql import Database
 
 
 class Served(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -25,8 +27,8 @@ class Served(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class ServedTurns:
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
+    def __init__(self, db: Database, lock: Callable[[str, str], None]) -> None:
+        self._db, self._lock = db, lock
 
     def add(self, key: int, served: Served) -> None:
         body = msgspec.json.encode(served).decode()
@@ -37,9 +39,10 @@ class ServedTurns:
         return None if row is None else msgspec.json.decode(row[0], type=Served)
 
     def count_active(self, principal: str) -> int:
+        self._lock("served", principal)
         query = (
-            "SELECT count(*) FROM active a CROSS JOIN served s ON s.turn = a.turn"
-            " CROSS JOIN turns t ON t.key = a.turn WHERE t.principal = ?"
+            "SELECT count(*) FROM active a CROSS JOIN served s CROSS JOIN turns t"
+            " WHERE s.turn = a.turn AND t.key = a.turn AND t.principal = ?"
         )
         return int(self._db.execute(query, (principal,)).fetchone()[0])
 

@@ -140,10 +140,7 @@ def _format_version(db: sqlite3.Connection, location: str) -> int:
             f"{location} is another program's database, not a journal; choose another path."
         )
     if version > len(schema.MIGRATIONS):
-        raise JournalError(
-            f"The journal {location} has format {version}, newer than this Pullcord's "
-            f"{len(schema.MIGRATIONS)}; upgrade Pullcord."
-        )
+        raise schema.too_new(location, version)
     return int(version)
 
 

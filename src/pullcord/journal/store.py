@@ -1,6 +1,5 @@
 """Everything that can be asked of the journal inside one transaction."""
 
-import sqlite3
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -16,9 +15,11 @@ from pullcord.core.summary import Sample, Summary
 from pullcord.journal.dispatched import DispatchedTurns
 from pullcord.journal.keys import Keys
 from pullcord.journal.owners import Owner
+from pullcord.journal.relayed import Relayed
 from pullcord.journal.served import ServedTurns
+from pullcord.journal.sql import Database, Rows
 
-_FORGET_OWNERS_AFTER_S = 86_400
+FORGET_OWNERS_AFTER_S = 86_400
 _TURNS = """
     SELECT t.key, t.principal, t.id, t.conversation, t.agent, t.created_at, t.seq, t.epoch,
            t.summary, a.samples, o.id, o.host, o.machine, o.pid, o.birth, o.lease_until, d.turn
@@ -26,7 +27,8 @@ _TURNS = """
     WHERE {} ORDER BY t.key"""
 _ANY_TURN = "turns t LEFT JOIN active a ON a.turn = t.key"
 # CROSS JOIN fixes the order, so that the cost follows what is active and not what is stored.
-_ACTIVE_TURN = "active a CROSS JOIN turns t ON a.turn = t.key"
+_ACTIVE_TURN = "active a CROSS JOIN turns t"
+_TOP_LEVEL = "id NOT LIKE '%.%'"
 
 
 class TurnRow(Struct, frozen=True):
@@ -69,15 +71,24 @@ class StewardRow(Struct, frozen=True):
 
 
 class Store:
-    def __init__(self, db: sqlite3.Connection) -> None:
+    """In a write transaction, the turns that it has read stay as they are until the commit."""
+
+    def __init__(self, db: Database) -> None:
         self._db = db
-        self.keys, self.served = Keys(db), ServedTurns(db)
-        self.dispatched = DispatchedTurns(db)
+        self.keys, self.served = Keys(db), ServedTurns(db, self.lock)
+        self.dispatched, self.relayed = DispatchedTurns(db), Relayed(db)
         self.appended: list[tuple[int, Sequence[Event]]] = []
         """What this transaction added, for waking watchers once it is committed."""
 
     def now(self) -> float:
         return time.time()
+
+    def lease_time(self) -> float:
+        """The time by which to judge whether a lease has run out."""
+        return self.now()
+
+    def lock(self, *name: str) -> None:
+        """Keep out other writers that lock this name. In SQLite all other writers are out."""
 
     # Turns
 
@@ -86,42 +97,46 @@ class Store:
 
     def find(self, turn_id: str, principal: str | None) -> list[TurnRow]:
         """With no principal, every principal's turn of that id."""
+        self.lock("turn", turn_id)
         mine = "t.id = ? AND t.principal = coalesce(?, t.principal)"
         return self._turns(_ANY_TURN, mine, turn_id, principal)
 
     def active(self, principal: str | None) -> list[TurnRow]:
         """The turns that have not ended, or that left work running."""
-        return self._turns(_ACTIVE_TURN, "t.principal = coalesce(?, t.principal)", principal)
+        mine = "t.key = a.turn AND t.principal = coalesce(?, t.principal)"
+        return self._turns(_ACTIVE_TURN, mine, principal)
 
     def conversation(self, principal: str, name: str) -> list[TurnRow]:
+        self.lock("conversation", principal, name)
         return self._turns(_ANY_TURN, "t.principal = ? AND t.conversation = ?", principal, name)
 
     def latest(self, principal: str | None, limit: int) -> list[TurnRow]:
         """The turns that were created last, the oldest first."""
-        keys = "SELECT key FROM turns WHERE principal = coalesce(?, principal) ORDER BY key DESC"
-        return self._turns(_ANY_TURN, f"t.key IN ({keys} LIMIT ?)", principal, limit)
+        tests, values = _where({"principal =": principal})
+        keys = f"SELECT key FROM turns WHERE {tests} ORDER BY key DESC LIMIT ?"
+        return self._turns(_ANY_TURN, f"t.key IN ({keys})", *values, limit)
 
     def page(
         self, principal: str | None, conversation: str | None, *, before: int | None, limit: int
     ) -> list[TurnRow]:
         """A page of turns, the latest first, below the key `before`. Not sub-agents' own."""
         wanted = {"principal =": principal, "conversation =": conversation, "key <": before}
-        given = {test: value for test, value in wanted.items() if value is not None}
-        tests = "".join(f" AND {test} ?" for test in given)
-        page = f"SELECT key FROM turns WHERE id NOT LIKE '%.%'{tests} ORDER BY key DESC LIMIT ?"
-        return self._turns(_ANY_TURN, f"t.key IN ({page})", *given.values(), limit)[::-1]
+        tests, values = _where(wanted)
+        page = f"SELECT key FROM turns WHERE {_TOP_LEVEL} AND {tests} ORDER BY key DESC LIMIT ?"
+        return self._turns(_ANY_TURN, f"t.key IN ({page})", *values, limit)[::-1]
 
     def create(
         self, principal: str, id: str, conversation: str, agent: str, owner: str | None
     ) -> int:
         """Add a turn with no events yet, and return its key. Its first owner's epoch is 1."""
         now = self.now()
-        key = self._db.execute(
+        self._db.execute(
             "INSERT INTO turns (principal, id, conversation, agent, created_at, updated_at, seq,"
             " epoch, owner, summary) VALUES (?, ?, ?, ?, ?, ?, 0, ?, ?, '')",
             (principal, id, conversation, agent, now, now, 0 if owner is None else 1, owner),
-        ).lastrowid
-        assert key is not None
+        )
+        query = "SELECT key FROM turns WHERE id = ? AND principal = ?"
+        key: int = self._db.execute(query, (id, principal)).fetchone()[0]
         self._db.execute("INSERT INTO active VALUES (?, '{}')", (key,))
         return key
 
@@ -130,10 +145,14 @@ class Store:
         self._db.execute(
             "UPDATE turns SET epoch = epoch + 1, owner = ? WHERE key = ?", (owner, key)
         )
-        self.put_samples(key, {})
+        self._db.execute("UPDATE active SET samples = '{}' WHERE turn = ?", (key,))
 
-    def put_samples(self, key: int, samples: Mapping[str, Sample]) -> None:
-        self._db.execute("UPDATE active SET samples = ? WHERE turn = ?", (_json(samples), key))
+    def put_samples(self, key: int, owner: str, samples: Mapping[str, Sample]) -> None:
+        self._db.execute(
+            "UPDATE active SET samples = ?"
+            " WHERE turn = (SELECT key FROM turns WHERE key = ? AND owner = ?)",
+            (_json(samples), key, owner),
+        )
 
     # Events
 
@@ -145,11 +164,7 @@ class Store:
     def news(self, heads: Mapping[int, int]) -> dict[int, list[Event]]:
         """For each turn in `heads`, the events after the `seq` given there."""
         found: dict[int, list[Event]] = {}
-        for key, tag, body in self._db.execute(
-            "SELECT e.turn, e.tag, e.body FROM json_each(?) h CROSS JOIN events e"
-            " ON e.turn = CAST(h.key AS INTEGER) AND e.seq > h.value",
-            (_json(heads),),
-        ):
+        for key, tag, body in self._events_after(heads):
             found.setdefault(key, []).append(_decode(tag, body))
         return found
 
@@ -182,7 +197,9 @@ class Store:
                 self._count_late_ending(key, event)
             elif isinstance(event, WorkDetached) and summary is not None and summary.active:
                 # It can follow the terminal event, which took the turn off the list.
-                self._db.execute("INSERT OR IGNORE INTO active VALUES (?, '{}')", (key,))
+                self._db.execute(
+                    "INSERT INTO active VALUES (?, '{}') ON CONFLICT DO NOTHING", (key,)
+                )
         if events:
             self.appended.append((key, events))
         return []
@@ -195,9 +212,7 @@ class Store:
             "INSERT OR REPLACE INTO owners VALUES (?, ?, ?, ?, ?, ?)",
             (owner.id, owner.host, owner.machine, owner.pid, owner.birth, now + lease_s),
         )
-        self._db.execute(
-            "DELETE FROM owners WHERE lease_until < ?", (now - _FORGET_OWNERS_AFTER_S,)
-        )
+        self._db.execute("DELETE FROM owners WHERE lease_until < ?", (now - FORGET_OWNERS_AFTER_S,))
 
     def resign(self, owner: Owner) -> None:
         self._db.execute("DELETE FROM owners WHERE id = ?", (owner.id,))
@@ -206,7 +221,8 @@ class Store:
 
     def stewards(self) -> list[StewardRow]:
         """The one that reported last comes first."""
-        found, now = [], self.now()
+        self.lock("stewards")
+        found, now = [], self.lease_time()
         for row in self._db.execute(
             "SELECT s.id, s.name, s.updated_at, s.report, s.orders, o.id, o.host, o.machine, o.pid,"
             " o.birth, o.lease_until FROM stewards s LEFT JOIN owners o ON o.id = s.owner"
@@ -237,7 +253,7 @@ class Store:
         now = self.now()
         self._db.execute("DELETE FROM early_stops WHERE expires_at <= ?", (now,))
         self._db.execute(
-            "INSERT OR IGNORE INTO early_stops VALUES (?, ?, ?, ?)",
+            "INSERT INTO early_stops VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
             (principal, turn_id, now + for_s, encode_event(stop)[1]),
         )
         query = "SELECT count(*) FROM early_stops WHERE principal = ?"
@@ -260,30 +276,31 @@ class Store:
             " WHERE principal = coalesce(?, principal) GROUP BY tool, outcome",
             (principal,),
         ):
-            counts.setdefault(tool, {})[Outcome(outcome)] = count
+            counts.setdefault(tool, {})[Outcome(outcome)] = int(count)
         return counts
 
     def conversations(
         self, principal: str | None, *, idle_since: float | None = None, limit: int
     ) -> list[tuple[str, str, int, float, float]]:
         """Principal, name, turns, first and last write; the latest first. Not sub-agents' own."""
+        tests, values = _where({"principal =": principal})
+        idle = "" if idle_since is None else "HAVING max(updated_at) < ? AND count(turn) = 0"
         return self._db.execute(
             "SELECT principal, conversation, count(*), min(created_at), max(updated_at) AS last"
-            " FROM turns LEFT JOIN active ON turn = key"
-            " WHERE principal = coalesce(?1, principal) AND id NOT LIKE '%.%'"
-            " GROUP BY principal, conversation"
-            " HAVING ?2 IS NULL OR (last < ?2 AND count(turn) = 0) ORDER BY last DESC LIMIT ?3",
-            (principal, idle_since, limit),
+            f" FROM turns LEFT JOIN active ON turn = key WHERE {_TOP_LEVEL} AND {tests}"
+            f" GROUP BY principal, conversation {idle} ORDER BY last DESC LIMIT ?",
+            (*values, *([] if idle_since is None else [idle_since]), limit),
         ).fetchall()
 
     def principals_of(self, conversation: str, principal: str | None) -> list[str]:
-        mine = "AND principal = ?2" if principal else "AND ?2 IS NULL"
-        query = f"SELECT DISTINCT principal FROM turns WHERE conversation = ?1 {mine}"
-        return [name for (name,) in self._db.execute(query, (conversation, principal))]
+        tests, values = _where({"conversation =": conversation, "principal =": principal})
+        query = f"SELECT DISTINCT principal FROM turns WHERE {tests}"
+        return [name for (name,) in self._db.execute(query, values)]
 
     def descendants(self, turn: TurnRow) -> list[TurnRow]:
         """The turn's sub-agents, to any depth: the ids that go on from its own with a dot."""
-        below = "t.id > ? AND t.id < ? AND t.principal = ?"
+        # The || keeps the planner off the principal's index, which holds all of their turns.
+        below = "t.id > ? AND t.id < ? AND t.principal || '' = ?"
         return self._turns(_ANY_TURN, below, f"{turn.id}.", f"{turn.id}/", turn.principal)
 
     def delete(self, keys: Iterable[int]) -> None:
@@ -297,13 +314,24 @@ class Store:
     def _count_late_ending(self, key: int, event: WorkSettled) -> None:
         self._db.execute(
             "INSERT INTO late_endings SELECT principal, ?, ?, 1 FROM turns WHERE key = ?"
-            " ON CONFLICT (principal, tool, outcome) DO UPDATE SET count = count + 1",
+            " ON CONFLICT (principal, tool, outcome) DO UPDATE SET count = late_endings.count + 1",
             (event.name, event.outcome.value, key),
         )
 
+    def _events_after(self, heads: Mapping[int, int]) -> Rows:
+        return self._db.execute(
+            "SELECT e.turn, e.tag, e.body FROM json_each(?) h CROSS JOIN events e"
+            " ON e.turn = CAST(h.key AS INTEGER) AND e.seq > h.value",
+            (_json(heads),),
+        )
+
+    def _lock_turns(self, tables: str, where: str, values: Sequence[Any]) -> None:
+        """As `lock`, for the turns that are about to be read."""
+
     def _turns(self, tables: str, where: str, *values: Any) -> list[TurnRow]:
+        self._lock_turns(tables, where, values)
+        now = self.lease_time()  # Before the leases are read, or a pause between could end them.
         rows = self._db.execute(_TURNS.format(tables, where), values).fetchall()
-        now = self.now()
         owners = {row[10]: Owner(*row[10:16]) for row in rows if row[9] and row[10]}
         alive = {id for id, owner in owners.items() if owner.is_alive(now)}
         try:
@@ -324,6 +352,12 @@ def _turn_row(row: Sequence[Any], owner: Owner | None, alive: bool) -> TurnRow:
         orphaned=ownerless and not unclaimed,
         unclaimed=unclaimed,
     )  # type: ignore[misc]
+
+
+def _where(wanted: Mapping[str, object]) -> tuple[str, list[object]]:
+    """The tests that have a value. Leaving the rest out lets an index be used."""
+    given = {test: value for test, value in wanted.items() if value is not None}
+    return " AND ".join(f"{test} ?" for test in given) or "1 = 1", list(given.values())
 
 
 def _json(value: object) -> str:

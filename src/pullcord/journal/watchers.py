@@ -42,6 +42,13 @@ class Watchers:
 
         return remove, was_idle
 
+    def mark(self, key: int) -> bool:
+        """Have the next poll read this turn, if anyone watches it."""
+        with self._lock:
+            if key in self._heads:
+                self._new.setdefault(key, self._heads[key])
+            return key in self._heads
+
     def heads(self, *, only_new: bool) -> dict[int, int]:
         """For each turn to poll, the last `seq` that all of its watchers know."""
         with self._lock:

@@ -42,6 +42,9 @@ class Effects(Protocol):
 
     def halt(self, halt: Halt) -> None: ...
 
+    def resume(self) -> None:
+        """Take back the halt of a suspension."""
+
     def storing(self, events: Sequence[Event]) -> None: ...
 
     def stored(self, events: Sequence[Event]) -> None: ...
@@ -49,7 +52,7 @@ class Effects(Protocol):
     def carry_out(self, command: Command) -> None: ...
 
 
-class _Append:
+class Append:
     """How one write ended. The journal's thread fills it in, and then wakes the driver."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, wake: Changes) -> None:
@@ -73,6 +76,10 @@ class Driver(View):
         self.key = key
         self.unstored: Transition | None = None
         """How the turn ended, for as long as the journal will not take that."""
+        self.cut_off = False
+        """Its lease is not safe, so its work has been stopped."""
+        self.outage: JournalError | None = None
+        """Set while a write is being repeated to a journal that does not answer."""
         self._journal, self._epoch, self._effects = journal, epoch, effects
         self._loop = asyncio.get_running_loop()
         self._wake = Changes()
@@ -90,7 +97,7 @@ class Driver(View):
     @property
     def write_error(self) -> JournalError | None:
         """Why recorded facts are not being stored."""
-        return self._broken
+        return self._broken or self.outage
 
     def record(self, fact: Event) -> None:
         """Hand the machine a fact. From any thread; never blocks."""
@@ -106,6 +113,13 @@ class Driver(View):
         self.record(dataclasses.replace(request, at=request.at or time.time()))
         self._signal(request)
 
+    def suspend(self) -> None:
+        """Stop the work in flight, and leave the turn for another owner."""
+        self.record(ev.TurnSuspended())
+
+    def keep_lease(self) -> None:
+        """Stop the turn's work now, if another node may be about to take the turn over."""
+
     def fault(self, error: BaseException) -> None:
         logger.error("Turn %s met an internal error.", self.state.id, exc_info=error)
         self.record(ev.TurnFaulted(error=Failure(ErrorKind.INTERNAL, one_line(describe(error)))))
@@ -119,7 +133,7 @@ class Driver(View):
         """Wait until what has been recorded so far is stored, or has failed to be."""
         ticket = self._tickets = self._tickets + 1
         self._nudge()
-        await self.changes.until(lambda: self._served >= ticket or self.retired)
+        await self.changes.until(lambda: self._served >= ticket or self.retired or self.outage)
 
     async def drive(self) -> None:
         unwatch = self._journal.watch(self.key, self.state.seq, self._on_news)
@@ -180,15 +194,11 @@ class Driver(View):
         self.changes.announce()
 
     async def _store(self, plan: Transition) -> bool:
-        key, epoch, seq, summary = self.key, self._epoch, self.state.seq, summarize(plan.state)
         self._effects.storing(plan.events)
         self._known_seq = plan.state.seq
-        write = _Append(self._loop, self._wake)
-        self._journal.post(lambda s: s.append(key, epoch, seq, plan.events, summary), write)
-        while (theirs := write.outcome) is None:
-            await self._sleep(self._keep_deadline(plan.state))
+        theirs = await self._append(plan)
         if isinstance(theirs, BaseException):
-            self._known_seq = seq
+            self._known_seq = self.state.seq
             self._write_failed(plan, theirs)
             return False
         self._broken = self.unstored = None
@@ -205,6 +215,17 @@ class Driver(View):
             self._due = self._behind = True
             self.changes.announce()
         return not theirs
+
+    async def _append(self, plan: Transition) -> list[Event] | BaseException:
+        write = self._post(plan)
+        while write.outcome is None:
+            await self._sleep(self._keep_deadline(plan.state))
+        return write.outcome
+
+    def _post(self, plan: Transition) -> Append:
+        write, summary = Append(self._loop, self._wake), summarize(plan.state)
+        self._journal.append(self.key, self._epoch, self.state.seq, plan.events, summary, write)
+        return write
 
     def _write_failed(self, plan: Transition, error: BaseException) -> None:
         if not isinstance(error, JournalError):

@@ -29,6 +29,10 @@ class Live:
         self.recent.append((after_seq, event))
         self.count += 1
 
+    def is_current(self) -> bool:
+        """The text is of the reply that the stored events are waiting for."""
+        return True
+
     def clear_draft(self) -> None:
         self.text, self.reasoning = [], []
 
@@ -59,7 +63,9 @@ async def read(view: View, live: Live, after: int) -> AsyncIterator[Event]:
                 ):
                     yield delta
             yield event
-        elif deltas := reasoning.more(live.reasoning) or text.more(live.text):
+        elif live.is_current() and (
+            deltas := reasoning.more(live.reasoning) or text.more(live.text)
+        ):
             for delta in deltas:
                 yield delta
         elif view.error is not None:

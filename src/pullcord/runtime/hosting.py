@@ -88,7 +88,7 @@ async def suspend(turn: Turn[Any]) -> None:
     """
     run = _run_of(turn)
     driver = run.driver
-    driver.record(ev.TurnSuspended())
+    driver.suspend()
     await driver.wait(lambda: driver.state.closing or driver.state.ending or driver.retired)
     if driver.state.closing and not driver.state.ending:
         driver.stop(shutdown_request())

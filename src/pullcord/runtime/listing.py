@@ -72,7 +72,7 @@ async def approvals(services: Services, principal: str | None) -> list[Approval]
 async def share_samples(services: Services) -> None:
     """Keep the journal told of each long call's processes and output, for other processes' `ps`."""
     shared: _Samples = {}
-    pause_s = SAMPLE_EVERY_S
+    pause_s, owner = SAMPLE_EVERY_S, services.journal.owner.id
     while True:
         await asyncio.sleep(pause_s)
         began = time.monotonic()
@@ -85,7 +85,7 @@ async def share_samples(services: Services) -> None:
         }
         shared = samples
         if changed:
-            write = services.journal.submit(lambda store, new=changed: _put(store, new))  # type: ignore[misc]
+            write = services.journal.submit(lambda store, new=changed: _put(store, owner, new))  # type: ignore[misc]
             await asyncio.wait([waiting := asyncio.wrap_future(write)])
             if waiting.exception():
                 shared = {}
@@ -95,9 +95,9 @@ def _nothing_to_resume(row: TurnRow) -> bool:
     return row.status.ended or not row.summary.resumable
 
 
-def _put(store: Store, samples: _Samples) -> None:
+def _put(store: Store, owner: str, samples: _Samples) -> None:
     for key, of_turn in samples.items():
-        store.put_samples(key, of_turn)
+        store.put_samples(key, owner, of_turn)
 
 
 def _sample(services: Services) -> _Samples:

@@ -17,7 +17,7 @@ from pullcord.core.model import ModelRequest
 from pullcord.core.outcomes import StopReason, Urgency
 from pullcord.core.usage import Usage
 from pullcord.journal import TurnRow
-from pullcord.runtime import amendments, conversations
+from pullcord.runtime import amendments, conversations, relay
 from pullcord.runtime.approvals import Approver
 from pullcord.runtime.calls import CallRunner
 from pullcord.runtime.checks import CallChecker
@@ -25,6 +25,7 @@ from pullcord.runtime.context import ContextSession
 from pullcord.runtime.driver import Driver
 from pullcord.runtime.feed import Live
 from pullcord.runtime.hooks import HookRunner
+from pullcord.runtime.leased import LeasedDriver
 from pullcord.runtime.model_step import ModelStep
 from pullcord.runtime.points import Point, point_listener
 from pullcord.runtime.services import Services
@@ -70,7 +71,9 @@ class TurnRun:
         self.row, self.parent = row, parent
         self.id, self.principal, self.conversation = row.id, row.principal, row.conversation
         self.loop = asyncio.get_running_loop()
-        self.driver = Driver(self.services.journal, row.key, row.epoch, events, self)
+        journal = self.services.journal
+        kind = Driver if journal.lease is None else LeasedDriver
+        self.driver = kind(journal, row.key, row.epoch, events, self)
         self.session = ContextSession(self)
         self.live = Live()
         self.hooks = HookRunner(self)
@@ -113,6 +116,12 @@ class TurnRun:
         self.hooks.halt(halt)
         for id in list(self._waits) if halt.work_id is None else [halt.work_id]:
             self._withdraw(id)
+
+    def resume(self) -> None:
+        self.halted = self.halted_at = None
+        if not self.driver.state.started:
+            self._waits[self.id] = self.spawn(self._wait_in_queue())
+        self._pick_up()
 
     def halt_of(self, call_id: str | None) -> Halt | None:
         """The stop that covers a call: its own, or the turn's."""
@@ -167,6 +176,7 @@ class TurnRun:
         jobs = self.services.jobs
         job = self.services.executor.submit(order)
         jobs[job] = self
+        job.before_late_start = self.driver.keep_lease
         job.ended.add_done_callback(lambda _: jobs.pop(job, None))
         if self._on_job is not None:
             self._on_job(job)
@@ -202,6 +212,10 @@ class TurnRun:
         with contextlib.ExitStack() as stack:
             try:
                 self._listen_to_host(stack)
+                if (journal := self.services.journal).shared:
+                    stack.enter_context(
+                        relay.offering(journal, self.row.key, self.driver, self.live)
+                    )
                 if not self.driver.state.started:
                     self._waits[self.id] = self.spawn(self._wait_in_queue())
                 elif not self._has_past:

@@ -12,7 +12,7 @@ from pullcord.core.events import Budget, Event
 from pullcord.core.outcomes import StopMode, StopReason
 from pullcord.core.reports import Approval, Receipt, Work
 from pullcord.core.text import one_line
-from pullcord.journal import Journal, Store, default_location
+from pullcord.journal import Store, default_location, journal_at
 from pullcord.models import Clock, ModelClient
 from pullcord.runtime import closing, control, housekeeping, listing, opening
 from pullcord.runtime.approvals import Approve, Approver
@@ -78,7 +78,7 @@ class Runtime:
         executor = self._executor(max_calls, max_waiting, slot_classes)
         self._services = Services(
             settings=settings,
-            journal=Journal(location, lease_s=_seconds("lease", lease)),
+            journal=journal_at(location, lease_s=_seconds("lease", lease)),
             executor=executor,
             models=ModelClient(clock, runtime=self),
             plugins=PluginHost(executor, plugins),

@@ -13,7 +13,7 @@ from pullcord.core.outcomes import Status, StopReason
 from pullcord.core.reports import Receipt, Work
 from pullcord.core.usage import Usage
 from pullcord.journal import TurnRow
-from pullcord.runtime import control, conversations, feed
+from pullcord.runtime import control, conversations, feed, relay
 from pullcord.runtime.principals import Principal
 from pullcord.runtime.run import TurnRun
 from pullcord.runtime.services import Services
@@ -88,8 +88,8 @@ class Turn(Generic[Output]):
         """
         if type(after) is not int or after < 0:
             raise UsageError(f"after= is the seq of an event, or 0, not {after!r:.80}.")
-        async with self._view() as view:
-            async for event in feed.read(view, self._run.live if self._run else feed.Live(), after):
+        async with self._view() as view, self._live(view) as live:
+            async for event in feed.read(view, live, after):
                 yield event
 
     async def steer(self, prompt: Prompt) -> None:
@@ -165,6 +165,11 @@ class Turn(Generic[Output]):
         self._status = view.state.status
         if view.orphaned and not self._status.ended:
             self._status = Status.ORPHANED
+
+    def _live(self, view: View) -> contextlib.AbstractAsyncContextManager[feed.Live]:
+        if self._run is not None:
+            return contextlib.nullcontext(self._run.live)
+        return relay.listening(self._services.journal, self._row.key, view)
 
     async def _result(self, state: TurnState, events: list[Event], view: View) -> Result[Any]:
         assert state.ending is not None

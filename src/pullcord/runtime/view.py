@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from pullcord.core.errors import PullcordError
 from pullcord.core.events import Event
-from pullcord.journal import Journal, Store, TurnRow
+from pullcord.journal import Journal, Store, TurnRow, Unreachable
 from pullcord.runtime.principals import not_found
 from pullcord.runtime.waiting import Changes
 from pullcord.turn.fold import fold, replay
 from pullcord.work.cancel import call_on
 
+MAX_OUTAGE_S = 600
+"""How long those who wait for a turn go on waiting for its journal to come back."""
 _OWNER_CHECK_S = 0.2
 
 
@@ -44,6 +47,7 @@ async def follow(journal: Journal, row: TurnRow) -> AsyncIterator[View]:
         view.changes.announce()
 
     async def keep_up() -> None:
+        seen_at = time.monotonic()
         try:
             while True:
                 # An owner's death writes nothing, so that has to be looked for.
@@ -51,7 +55,12 @@ async def follow(journal: Journal, row: TurnRow) -> AsyncIterator[View]:
                     async with asyncio.timeout(_OWNER_CHECK_S):
                         await news.wait()
                 news.clear()
-                await refresh()
+                try:
+                    await refresh()
+                    seen_at = time.monotonic()
+                except Unreachable:
+                    if time.monotonic() - seen_at > MAX_OUTAGE_S:
+                        raise
         except PullcordError as error:
             view.error = error
             view.changes.announce()

@@ -124,6 +124,8 @@ class Job:
         self.verdict: Future[Verdict] = _VerdictFuture()
         self.ended: Future[Verdict] = _VerdictFuture()
         self.started = False
+        self.before_late_start: Callable[[], object] | None = None
+        """Called if it had to wait for a slot, on getting one. It may stop the job."""
         self._deadline: float | None = None
         self._timers: list[Timer] = []
         # Lock order: `_control`, the worker's own locks, then `_state` or the executor's lock.
@@ -160,6 +162,8 @@ class Job:
 
     def begin(self) -> None:
         """Start the worker. The executor calls this in the same breath as it takes the slot."""
+        if self.before_late_start is not None:
+            self.before_late_start()
         with self._control:
             if self._final or self._deadline is not None:
                 return

@@ -1,6 +1,7 @@
-"""Listing, exporting and deleting conversations."""
+"""Listing, exporting and deleting conversations, and moving them to PostgreSQL."""
 
 import json as json_module
+import os
 import time
 from typing import Annotated
 
@@ -10,6 +11,8 @@ from pullcord.cli import options
 from pullcord.cli.runtimes import open_runtime, viewer
 from pullcord.cli.terminal.output import as_json, out
 from pullcord.cli.terminal.text import Span
+from pullcord.core.errors import JournalError, UsageError
+from pullcord.journal import default_location
 
 _Name = Annotated[str, Argument(metavar="CONVERSATION", help="As `pullcord list` shows it.")]
 
@@ -69,4 +72,23 @@ async def prune(
         as_json({"deleted": count})
         if json
         else f"Deleted {count} conversation{'s' * (count != 1)}."
+    )
+
+
+def copy(
+    url: Annotated[str, Argument(metavar="URL", help="postgresql://..., with no journal yet.")],
+    journal: options.Journal = None,
+) -> None:
+    """Copy a SQLite journal into PostgreSQL."""
+    from pullcord.journal.postgres.copying import copy_journal
+
+    path = os.path.expanduser(journal or default_location())
+    if "://" in path or not url.strip().startswith(("postgresql://", "postgres://")):
+        raise UsageError("It copies from a file: pullcord copy postgresql://... --journal FILE.")
+    if not os.path.isfile(path):
+        raise JournalError(f"There is no journal at {path}; check the path.")
+    counts = copy_journal(path, url.strip())
+    out(
+        f"Copied {counts['turns']} turns, {counts['events']} events and {counts['api_keys']} keys."
+        " Now set PULLCORD_JOURNAL to that URL."
     )

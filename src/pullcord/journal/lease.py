@@ -1,0 +1,38 @@
+"""What an owner can know of its own lease without asking the database."""
+
+import math
+import sys
+import time
+
+RENEWALS_PER_LEASE = 10
+_SAFE_SHARE = 0.9
+"""The rest of the lease is for the owner's work to stop before another may take over."""
+
+
+def clock() -> float:
+    """Never set back, and on Linux still running while the machine sleeps."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else time.monotonic()
+
+
+class Lease:
+    """A term is an unbroken run of renewals. After a gap, any turn may have been taken over."""
+
+    def __init__(self, length_s: float) -> None:
+        self.length_s = length_s
+        self._state = 0, -math.inf
+        """The term, and until when it is safe. One value, since other threads read it."""
+
+    @property
+    def term(self) -> int:
+        return self._state[0]
+
+    def left_s(self, term: int) -> float:
+        """How much longer work that was begun in `term` may go on."""
+        current, safe_until = self._state
+        return max(0.0, safe_until - clock()) if term == current else 0.0
+
+    def renewed(self, asked_at: float) -> None:
+        """The database counts from when it got the request, which is no earlier than `asked_at`."""
+        term, safe_until = self._state
+        until = max(safe_until, asked_at + self.length_s * _SAFE_SHARE)
+        self._state = term + (clock() >= safe_until), until

@@ -1,0 +1,31 @@
+"""From what a user wrote to the journal that it names."""
+
+import os
+
+from pullcord.core.errors import UsageError
+from pullcord.journal.journal import Journal
+from pullcord.journal.sqlite_journal import SqliteJournal
+
+
+def default_location() -> str:
+    """`PULLCORD_JOURNAL`, or else a file in the user's data folder."""
+    if chosen := os.environ.get("PULLCORD_JOURNAL", "").strip():
+        return chosen
+    import platformdirs
+
+    return str(platformdirs.user_data_path("pullcord", appauthor=False) / "journal.db")
+
+
+def journal_at(location: str, *, lease_s: float = 10.0) -> Journal:
+    """It has yet to be opened."""
+    scheme, is_url, _ = location.strip().partition("://")
+    if not is_url:
+        return SqliteJournal(location, lease_s)
+    if scheme not in ("postgresql", "postgres"):
+        raise UsageError(
+            "A journal is a file path, a postgresql:// URL or ':memory:'; "
+            f"{scheme}:// is not supported."
+        )
+    from pullcord.journal.postgres.journal import PostgresJournal
+
+    return PostgresJournal(location.strip(), lease_s)

@@ -1,0 +1,94 @@
+"""The owners' appends, which are nearly all of the writes: many turns' in one statement.
+
+It takes one round trip, waits for no other node, and leaves no lock with a node that freezes.
+"""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from pullcord.core.codec import encode_event
+from pullcord.core.events import Event, WorkDetached, WorkSettled
+from pullcord.core.summary import Summary
+from pullcord.journal import schema
+from pullcord.journal.journal import Receiver
+from pullcord.journal.postgres.news import News
+from pullcord.journal.postgres.pool import Session
+from pullcord.journal.postgres.store import NOW
+from pullcord.journal.store import Store
+
+_APPEND = f"""
+    WITH asked AS (
+        SELECT * FROM unnest(?::bigint[], ?::bigint[], ?::bigint[], ?::bigint[], ?::text[],
+                             ?::boolean[], ?::text[])
+        WITH ORDINALITY AS a (key, epoch, seq, last, summary, active, notice, number)
+        WHERE (SELECT version FROM pullcord_format) = ?),
+    free AS (
+        SELECT key FROM turns WHERE key = ANY (ARRAY(SELECT key FROM asked))
+        FOR UPDATE SKIP LOCKED),
+    moved AS (
+        UPDATE turns t SET seq = a.last, updated_at = {NOW}, summary = a.summary FROM asked a
+        WHERE t.key = ANY (ARRAY(SELECT key FROM free))
+        AND t.key = a.key AND t.epoch = a.epoch AND t.seq = a.seq
+        RETURNING a.number, a.key, a.active, a.notice),
+    added AS (
+        INSERT INTO events SELECT key, seq, tag, body
+        FROM unnest(?::bigint[], ?::bigint[], ?::text[], ?::text[]) AS e (number, seq, tag, body)
+        JOIN moved USING (number)),
+    ended AS (DELETE FROM active WHERE turn = ANY (ARRAY(SELECT key FROM moved WHERE NOT active)))
+    SELECT number, pg_notify(?, notice) FROM moved"""
+
+
+class Append(Struct, frozen=True):
+    key: int
+    epoch: int
+    seq: int
+    events: Sequence[Event]
+    summary: Summary
+    receiver: Receiver
+    give_up_at: float
+
+    @property
+    def is_plain(self) -> bool:
+        """It adds events, and none of them touches another table."""
+        return bool(self.events) and not any(
+            isinstance(event, WorkSettled | WorkDetached) for event in self.events
+        )
+
+    def __call__(self, store: Store) -> list[Event]:
+        """Make it in a transaction of its own. Finding it made already is no conflict."""
+        theirs = store.append(self.key, self.epoch, self.seq, self.events, self.summary)
+        ours = [encode_event(event) for event in self.events]
+        if ours and ours == [encode_event(event) for event in theirs[: len(ours)]]:
+            store.appended.append((self.key, theirs))
+            return []
+        return theirs
+
+
+def append_together(session: Session, batch: Sequence[Append], news: News) -> set[int]:
+    """Returns the indexes of those that were made. The rest met a lock, news or a new epoch."""
+    turns = [
+        (
+            each.key,
+            each.epoch,
+            each.seq,
+            each.events[-1].seq,
+            msgspec.json.encode(each.summary).decode(),
+            each.summary.active,
+            news.notice(each.key),
+        )
+        for each in batch
+    ]
+    events = [
+        (number, event.seq, *encode_event(event))
+        for number, each in enumerate(batch, 1)
+        for event in each.events
+    ]
+    values = [
+        *map(list, zip(*turns, strict=True)),
+        len(schema.MIGRATIONS),
+        *map(list, zip(*events, strict=True)),
+        news.channel,
+    ]
+    return {number - 1 for number, _ in session.execute(_APPEND, values)}

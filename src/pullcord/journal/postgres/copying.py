@@ -1,0 +1,56 @@
+"""Moving a SQLite journal's contents into an empty PostgreSQL one."""
+
+import contextlib
+import sqlite3
+
+from pullcord.core.errors import Busy, Conflict, JournalError
+from pullcord.journal import sqlite
+from pullcord.journal.postgres import migrations
+from pullcord.journal.postgres.address import Address
+from pullcord.journal.postgres.pool import Pool, Session
+from pullcord.journal.store import Store
+
+_OF_LIVE_PROCESSES = {"owners", "stewards", "workers", "relayed"}
+
+
+def copy_journal(path: str, url: str) -> dict[str, int]:
+    """All or nothing, and the file stays as it is. Returns how many rows each table had."""
+    address = Address(url)
+    with (
+        contextlib.closing(Pool(address, lease_s=migrations.MIGRATION_S)) as pool,
+        contextlib.closing(sqlite.connect(path)) as source,
+        sqlite.translated_errors(path),
+        sqlite.transaction(source, write=True),  # So that nothing starts in it meanwhile.
+    ):
+        for row in Store(source).active(None):
+            if not row.ownerless:
+                raise Busy(f"{row.id} is still running in {path}; stop it, or wait for it.")
+        pool.run(lambda session: migrations.prepare(session, str(address)))
+        return pool.run(lambda session: _copy(source, session, str(address)))
+
+
+def _copy(source: sqlite3.Connection, target: Session, location: str) -> dict[str, int]:
+    listing = "SELECT tablename FROM pg_tables WHERE schemaname = 'pullcord' ORDER BY 1"
+    in_file = {name for (name,) in source.execute("SELECT name FROM sqlite_master")}
+    tables = [name for (name,) in target.script(listing) if name in in_file - _OF_LIVE_PROCESSES]
+    migrations.begin_long(target)
+    target.script(f"LOCK TABLE {', '.join(tables)}")
+    counts = {}
+    for table in tables:
+        if target.script(f"SELECT 1 FROM {table} LIMIT 1").fetchone():
+            raise Conflict(f"The journal {location} is not empty; copy into a new database.")
+        rows = source.execute(f"SELECT * FROM {table}")
+        columns = ", ".join(column[0] for column in rows.description)
+        with (cursor := target.connection.cursor()).copy(
+            f"COPY {table} ({columns}) FROM STDIN".encode()
+        ) as copy:
+            for row in rows:
+                copy.write_row(row)
+        (counts[table],) = source.execute(f"SELECT count(*) FROM {table}").fetchone()
+        if cursor.rowcount != counts[table]:
+            raise JournalError(f"{location} took {cursor.rowcount} of {counts[table]} {table}.")
+    target.script(
+        "SELECT setval(pg_get_serial_sequence('turns', 'key'), max(key)) FROM turns;"
+        f" ANALYZE {', '.join(tables)}; COMMIT"
+    )
+    return counts

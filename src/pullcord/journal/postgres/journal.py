@@ -1,0 +1,189 @@
+"""The PostgreSQL journal's threads. Every call waits out an outage for as long as a lease lasts."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from pullcord.core.errors import JournalError
+from pullcord.core.events import Event
+from pullcord.core.summary import Summary
+from pullcord.journal.journal import Journal, Receiver, Unreachable, take_batch
+from pullcord.journal.lease import Lease
+from pullcord.journal.postgres import migrations
+from pullcord.journal.postgres.address import Address
+from pullcord.journal.postgres.appends import Append, append_together
+from pullcord.journal.postgres.news import News
+from pullcord.journal.postgres.pool import Pool, Session
+from pullcord.journal.postgres.renewal import Renewal
+from pullcord.journal.postgres.store import NOW, PostgresStore
+from pullcord.journal.postgres.writer import Writer
+from pullcord.journal.store import Store
+
+_T = TypeVar("_T")
+_Write = tuple[Callable[[Store], Any], Receiver, float]
+
+READERS = 4
+_TIDY_EVERY_S = 1.0
+_BEGIN_READING = f"""
+    BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;
+    SET LOCAL idle_in_transaction_session_timeout = '60s';
+    SELECT {NOW}"""
+
+
+class PostgresJournal(Journal):
+    shared = True
+    lease: Lease
+
+    def __init__(self, url: str, lease_s: float) -> None:
+        address = Address(url)
+        super().__init__(str(address))
+        self.lease = Lease(lease_s)
+        self._pool = Pool(address, lease_s)
+        self._news = News(self._pool, self._watchers)
+        self._renewal = Renewal(self._pool, self.lease)
+        self._writer = Writer(self._pool, self._news, self._is_lenient)
+        self._writes: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
+        self._appends: queue.SimpleQueue[Append | None] = queue.SimpleQueue()
+        self._appender_is_done = False
+        self._readers = ThreadPoolExecutor(READERS, "pullcord-journal-reader")
+
+    def post(self, action: Callable[[Store], Any], receiver: Receiver) -> None:
+        self._enqueue(self._writes, (action, receiver, self._give_up_at()), receiver)
+
+    def append(
+        self,
+        key: int,
+        epoch: int,
+        seq: int,
+        events: Sequence[Event],
+        summary: Summary,
+        receiver: Receiver,
+    ) -> None:
+        append = Append(key, epoch, seq, events, summary, receiver, self._give_up_at())
+        if append.is_plain:
+            self._enqueue(self._appends, append, receiver)
+        else:
+            self.post(append, receiver)
+
+    async def read(self, action: Callable[[Store], _T]) -> _T:
+        if self._closed or self._inherited:
+            return await self.write(action)  # Which says why it cannot.
+
+        def read(session: Session) -> _T:
+            ((now,),) = session.script(_BEGIN_READING)
+            result = action(PostgresStore(session, now, writing=False, lenient=self._is_lenient()))
+            session.script("COMMIT")  # A rollback would cost the prepared statements.
+            return result
+
+        reading = self._readers.submit(self._pool.run, read, self._give_up_at())
+        return await asyncio.wrap_future(reading)
+
+    def send(self, topic: str, text: str) -> None:
+        self._news.send(topic, text)
+
+    def subscribe(self, topic: str, listener: Callable[[str], object]) -> Callable[[], None]:
+        return self._news.subscribe(topic, listener)
+
+    def hold_lease(self, store: Store, abandoned: Callable[[], bool]) -> None:
+        self._renewal.hold(self.owner, abandoned)
+
+    def _watch_added(self, *, first: bool) -> None:
+        self._news.look_soon()
+
+    def _wake(self) -> None:
+        self._pool.hurry()
+        self._appends.put(None)
+
+    def _give_up_at(self) -> float:
+        return time.monotonic() + self.lease.length_s
+
+    def _is_lenient(self) -> bool:
+        """Nobody could renew while the database was away, so nobody is judged as it returns."""
+        return time.monotonic() - self._pool.back_at < self.lease.length_s / 4
+
+    def _run(self) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._readers.shutdown, wait=False)
+            stack.callback(self._pool.close)
+            stack.callback(self._refuse_the_rest)
+            channel = self._pool.run(lambda session: migrations.prepare(session, self.location))
+            self._news.start(channel)
+            stack.callback(self._news.stop)
+            stack.callback(self._resign)
+            appender = threading.Thread(
+                target=self._serve_appends, name="pullcord-journal-appender", daemon=True
+            )
+            appender.start()
+            self._opened.set_result(None)
+            self._serve_writes()
+            appender.join()
+
+    def _serve_writes(self) -> None:
+        while not (self._appender_is_done and self._writes.empty()):
+            wait_s = _TIDY_EVERY_S if self._writer.given_up else None
+            for action, receiver, give_up_at in take_batch(self._writes, wait_s, 1):
+                self._write(action, receiver, give_up_at)
+            if self._writer.given_up and self._writes.empty():
+                with contextlib.suppress(JournalError):
+                    self._writer.tidy(self.owner.id)
+
+    def _write(self, action: Callable[[Store], Any], receiver: Receiver, give_up_at: float) -> None:
+        try:
+            commit = self._writer.write(action, give_up_at, self.owner.id)
+        except Exception as error:
+            receiver.set_exception(error)
+            return
+        for key, events in commit.store.appended:
+            self._watchers.notify(key, events)
+        receiver.set_result(commit.result)
+
+    def _serve_appends(self) -> None:
+        while not (self._closed and self._appends.empty()):
+            if batch := take_batch(self._appends, None):
+                self._append_all(batch)
+        self._appender_is_done = True
+        self._writes.put(None)
+
+    def _append_all(self, batch: list[Append]) -> None:
+        try:
+            made = self._pool.run(
+                lambda session: append_together(session, batch, self._news),
+                batch[0].give_up_at,
+                silence_s=max(1, self.lease.length_s),
+            )
+        except Unreachable as error:
+            for each in batch:
+                each.receiver.set_exception(error)
+            return
+        except Exception:
+            made = set()  # Apart, one's failure spares the others.
+        for index, each in enumerate(batch):
+            if index in made:
+                self._watchers.notify(each.key, each.events)
+                each.receiver.set_result([])
+            else:
+                self._writes.put((each, each.receiver, each.give_up_at))
+
+    def _resign(self) -> None:
+        def resign(session: Session) -> None:
+            session.execute(
+                "WITH owner AS (DELETE FROM owners WHERE id = ?)"
+                " DELETE FROM last_commits WHERE writer = ?",
+                (self.owner.id, self._writer.id),
+            )
+
+        self._renewal.stop()
+        if self._writer.has_written or self.lease.term:
+            with contextlib.suppress(JournalError):
+                self._pool.run(resign, silence_s=1)
+
+    def _refuse_the_rest(self) -> None:
+        self.close()
+        while not self._writes.empty():
+            for _, receiver, _ in take_batch(self._writes, 0):
+                receiver.set_exception(self._closed_error())

@@ -1,0 +1,216 @@
+"""Connections: pooling them, waiting out their loss, and saying what their errors mean.
+
+psycopg's own pool reconnects with a growing delay and hides why it cannot. A lease needs the
+database as soon as it is back, and a user needs the reason.
+"""
+
+import functools
+import itertools
+import math
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import psycopg
+from psycopg import errors
+
+from pullcord.core.errors import JournalError
+from pullcord.core.text import one_line
+from pullcord.journal.journal import Unreachable
+from pullcord.journal.postgres.address import Address
+
+_T = TypeVar("_T")
+
+SILENCE_S = 30.0
+RETRY_S = 0.1
+_CLOSING_S = 1.0
+_SETTINGS = """
+    SET search_path = pullcord;
+    SET default_transaction_isolation = 'read committed';
+    SET lock_timeout = '1s';
+    SET statement_timeout = {statement_ms};
+    SET idle_in_transaction_session_timeout = {idle_ms};
+    SET jit = off;
+    SELECT set_config('synchronous_commit', 'on', false)
+    WHERE current_setting('synchronous_commit') = 'off'"""
+_CONTENDED = (errors.DeadlockDetected, errors.LockNotAvailable, errors.SerializationFailure)
+
+
+class _Connection(psycopg.Connection[Any]):
+    silence_s = SILENCE_S
+
+    def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
+        # A frozen server still answers keepalives, and enforces none of its own timeouts.
+        return super().wait(gen, interval, self.silence_s if timeout is None else timeout)
+
+
+class Session:
+    """One connection, which takes the stores' SQL. It is in autocommit until told to begin."""
+
+    def __init__(self, connection: _Connection) -> None:
+        self.connection = connection
+
+    def execute(self, query: str, values: Sequence[Any] = (), /) -> psycopg.Cursor[Any]:
+        return self.connection.execute(_numbered(query), _without_nuls(values))
+
+    def executemany(self, query: str, values: Iterable[Sequence[Any]], /) -> None:
+        if rows := [_without_nuls(row) for row in values]:
+            self.connection.cursor().executemany(_numbered(query), rows)
+
+    def script(self, statements: str) -> psycopg.Cursor[Any]:
+        """Several statements in one round trip. The cursor has the last one's rows."""
+        return self.connection.execute(statements.encode(), prepare=False).set_result(-1)
+
+
+class Pool:
+    """It holds at most one connection for each thread that uses it."""
+
+    def __init__(self, address: Address, lease_s: float) -> None:
+        self.address = address
+        self.back_at = -math.inf
+        """When the database last came back after it could not be reached."""
+        # A node that freezes inside a transaction must not keep its locks.
+        idle_ms = round(min(max(lease_s / 2, 2), SILENCE_S) * 1000)
+        self._settings = _SETTINGS.format(statement_ms=round(SILENCE_S * 900), idle_ms=idle_ms)
+        self._lock = threading.Lock()
+        self._idle: list[Session] = []
+        self._outage: str | None = None
+        self._closing_at = math.inf
+        self._closed = False
+
+    def connect(self, name: str = "pullcord") -> Session:
+        options = {"application_name": name, **self.address.options}
+        connection = _Connection.connect(
+            autocommit=True, cursor_factory=psycopg.RawCursor, **options
+        )
+        try:
+            (session := Session(connection)).script(self._settings)
+        except BaseException:
+            connection.close()
+            raise
+        return session
+
+    def run(
+        self, work: Callable[[Session], _T], give_up_at: float = 0, silence_s: float = SILENCE_S
+    ) -> _T:
+        """Do `work`, and again after a lost connection or a contended lock, until `give_up_at`.
+
+        With no `give_up_at` it is tried without waiting. A transaction left open is rolled back.
+        """
+        if give_up_at and (outage := self._outage) and self._is_late(give_up_at):
+            raise self._unreachable(outage)  # It has spent its time waiting behind others.
+        retried = False
+        while True:
+            session = None
+            try:
+                session = self._borrow()
+                session.connection.silence_s = silence_s
+                result = work(session)
+            except psycopg.Error as error:
+                lost = session is None or _is_lost(error)
+                if lost:
+                    self._note_loss(session, error)
+                elif not isinstance(error, _CONTENDED):
+                    raise self.translate(error) from error
+                # A pooled connection may have died long ago, so a new one always gets its try.
+                if (retried or session is None) and self._is_late(give_up_at):
+                    raise (self._unreachable(_why(error)) if lost else self._locked()) from error
+            else:
+                self._note_answer()
+                return result
+            finally:
+                if session is not None:
+                    self._give_back(session)
+            time.sleep(RETRY_S if retried else 0)
+            retried = True
+
+    def hurry(self) -> None:
+        """From now on an outage is not waited out."""
+        self._closing_at = min(self._closing_at, time.monotonic() + _CLOSING_S)
+
+    def close(self) -> None:
+        self._closed = True
+        self._drop_idle()
+
+    def translate(self, error: psycopg.Error) -> JournalError:
+        if isinstance(error, errors.DiskFull):
+            problem = "cannot grow because the database's disk is full; free some space."
+        elif isinstance(error, errors.InsufficientPrivilege):
+            problem = f"cannot be used ({_why(error)}); the role must own the schema 'pullcord'."
+        else:
+            problem = f"cannot be used ({_why(error)})."
+        return JournalError(f"The journal {self.address} {problem}")
+
+    def _is_late(self, give_up_at: float) -> bool:
+        return time.monotonic() >= min(give_up_at, self._closing_at)
+
+    def _borrow(self) -> Session:
+        with self._lock:
+            if self._idle:
+                return self._idle.pop()
+        session = self.connect()
+        self._note_answer()
+        return session
+
+    def _give_back(self, session: Session) -> None:
+        connection = session.connection
+        try:
+            if connection.pgconn.transaction_status != psycopg.pq.TransactionStatus.IDLE:
+                connection.rollback()
+        except psycopg.Error:
+            connection.close()
+        with self._lock:
+            if not (self._closed or connection.closed):
+                self._idle.append(session)
+                return
+        connection.close()
+
+    def _note_answer(self) -> None:
+        if self._outage:
+            self.back_at, self._outage = time.monotonic(), None
+
+    def _note_loss(self, session: Session | None, error: psycopg.Error) -> None:
+        if session is None:
+            self._outage = _why(error)
+        else:
+            session.connection.close()
+        self._drop_idle()
+
+    def _drop_idle(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, []
+        for session in idle:
+            session.connection.close()
+
+    def _unreachable(self, why: str) -> Unreachable:
+        return Unreachable(f"The journal {self.address} cannot be reached ({why}).")
+
+    def _locked(self) -> JournalError:
+        return JournalError(
+            f"The journal {self.address} is locked by another program; end its transaction."
+        )
+
+
+def _is_lost(error: psycopg.Error) -> bool:
+    if error.sqlstate is None:
+        return isinstance(error, psycopg.OperationalError | psycopg.InterfaceError)
+    # A connection fault, a shutdown, an idle transaction cut off, or a primary that is no more.
+    return error.sqlstate.startswith(("08", "57P", "25P03", "25006"))
+
+
+def _why(error: psycopg.Error) -> str:
+    first_line = (str(error).strip() or "it did not answer in time").splitlines()[0]
+    return one_line(first_line.rpartition("failed: ")[2])
+
+
+@functools.lru_cache(maxsize=256)
+def _numbered(query: str) -> bytes:
+    numbers = itertools.count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", query).encode()
+
+
+def _without_nuls(values: Sequence[Any]) -> list[Any]:
+    """PostgreSQL refuses a NUL. No stored name has one, so a lookup finds nothing, as it should."""
+    return [value.replace("\0", "\x01") if type(value) is str else value for value in values]

@@ -1,0 +1,64 @@
+"""Keeping an owner's lease, on a thread that no other write can hold up."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+
+from pullcord.core.errors import JournalError
+from pullcord.journal import lease
+from pullcord.journal.lease import Lease
+from pullcord.journal.owners import Owner
+from pullcord.journal.postgres.pool import RETRY_S, Pool, Session
+from pullcord.journal.postgres.store import NOW, renew
+from pullcord.journal.store import FORGET_OWNERS_AFTER_S
+
+_FORGET = f"""
+    DELETE FROM owners WHERE lease_until < {NOW} - {FORGET_OWNERS_AFTER_S};
+    DELETE FROM last_commits WHERE at < now() - interval '30 days'"""
+
+
+class Renewal:
+    def __init__(self, pool: Pool, held: Lease) -> None:
+        self._pool, self._lease = pool, held
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+        self._abandoned: Callable[[], bool] = lambda: False
+        self._thread: threading.Thread | None = None
+
+    def hold(self, owner: Owner, abandoned: Callable[[], bool]) -> None:
+        """Returns with the lease safe. Only the writer's thread calls it."""
+        self._abandoned = abandoned
+        if self._lease.left_s(self._lease.term) < self._lease.length_s / 2:
+            self._renew(owner, time.monotonic() + self._lease.length_s)
+        if self._thread is None:
+            self._thread = threading.Thread(
+                target=self._keep, args=(owner,), name="pullcord-journal-lease", daemon=True
+            )
+            self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._thread is not None:
+            self._thread.join()
+
+    def _keep(self, owner: Owner) -> None:
+        pause_s = usual_s = self._lease.length_s / lease.RENEWALS_PER_LEASE
+        with contextlib.suppress(JournalError):
+            self._pool.run(lambda session: session.script(_FORGET))
+        while not self._stopped.wait(pause_s):
+            try:
+                if not self._abandoned():
+                    self._renew(owner)
+                pause_s = usual_s
+            except JournalError:
+                pause_s = min(usual_s, RETRY_S)
+
+    def _renew(self, owner: Owner, give_up_at: float = 0) -> None:
+        def attempt(session: Session) -> None:
+            asked_at = lease.clock()
+            renew(session, owner, self._lease.length_s)
+            with self._lock:
+                self._lease.renewed(asked_at)
+
+        self._pool.run(attempt, give_up_at, silence_s=max(1, self._lease.length_s / 4))

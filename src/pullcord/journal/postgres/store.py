@@ -1,0 +1,73 @@
+"""The store inside a PostgreSQL transaction.
+
+SQLite has one writer at a time. Here writers run side by side, so each locks what it reads: a
+turn's row, or a name that stands for rows which do not exist yet. The lock is always a statement
+of its own, since a statement that has waited still sees other tables as they were before the wait.
+"""
+
+import hashlib
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pullcord.journal.owners import Owner
+from pullcord.journal.postgres.pool import Session
+from pullcord.journal.sql import Rows
+from pullcord.journal.store import Store
+
+NOW = "extract(epoch FROM clock_timestamp())::float8"
+
+
+class PostgresStore(Store):
+    def __init__(self, session: Session, now: float, *, writing: bool, lenient: bool) -> None:
+        """`now` is the database's. `lenient` gives owners time to renew after an outage."""
+        super().__init__(session)
+        self._clock_offset = now - time.monotonic()
+        self._writing, self._lenient = writing, lenient
+        self.claimed: list[int] = []
+        """The turns that this transaction has given an owner."""
+
+    def now(self) -> float:
+        return time.monotonic() + self._clock_offset
+
+    def lease_time(self) -> float:
+        return 0.0 if self._lenient else self.now()
+
+    def create(
+        self, principal: str, id: str, conversation: str, agent: str, owner: str | None
+    ) -> int:
+        key = super().create(principal, id, conversation, agent, owner)
+        self.claimed += [key] if owner else []
+        return key
+
+    def take_over(self, key: int, owner: str | None) -> None:
+        super().take_over(key, owner)
+        self.claimed += [key] if owner else []
+
+    def lock(self, *name: str) -> None:
+        if self._writing:
+            digest = hashlib.sha256(repr(name).encode()).digest()
+            number = int.from_bytes(digest[:8], signed=True)
+            self._db.execute("SELECT pg_advisory_xact_lock(?::bigint)", (number,))
+
+    def _lock_turns(self, tables: str, where: str, values: Sequence[Any]) -> None:
+        if self._writing:
+            query = f"SELECT FROM {tables} WHERE {where} ORDER BY t.key FOR UPDATE OF t"
+            self._db.execute(query, values)
+
+    def _events_after(self, heads: Mapping[int, int]) -> Rows:
+        return self._db.execute(
+            "SELECT e.turn, e.tag, e.body FROM unnest(?::bigint[], ?::bigint[]) h (turn, seq),"
+            " LATERAL (SELECT * FROM events WHERE turn = h.turn AND seq > h.seq ORDER BY seq) e"
+            " ORDER BY e.turn, e.seq",
+            (list(heads), list(heads.values())),
+        )
+
+
+def renew(session: Session, owner: Owner, lease_s: float) -> None:
+    """One statement, so that a node which freezes here holds no lock."""
+    session.execute(
+        f"INSERT INTO owners VALUES (?, ?, ?, ?, ?, {NOW} + ?)"
+        " ON CONFLICT (id) DO UPDATE SET lease_until = excluded.lease_until",
+        (owner.id, owner.host, owner.machine, owner.pid, owner.birth, lease_s),
+    )

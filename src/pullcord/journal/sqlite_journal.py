@@ -1,0 +1,177 @@
+"""The journal in a SQLite file: one thread makes grouped commits, renews the lease and polls."""
+
+import asyncio
+import contextlib
+import os
+import queue
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from pullcord.core.errors import JournalError
+from pullcord.core.futures import running_future
+from pullcord.journal import sqlite
+from pullcord.journal.journal import MAX_PENDING_WRITES, Journal, Receiver, take_batch
+from pullcord.journal.store import Store
+
+_T = TypeVar("_T")
+_Write = tuple[Callable[[Store], Any], Receiver]
+
+POLL_S = 0.01
+FEW_TURNS = 32
+
+
+class SqliteJournal(Journal):
+    def __init__(self, location: str, lease_s: float) -> None:
+        in_memory = location == sqlite.MEMORY
+        super().__init__(location if in_memory else os.path.abspath(os.path.expanduser(location)))
+        self._lease_s = lease_s
+        self._renew_at: float | None = None
+        self._abandoned: Callable[[], bool] = lambda: False
+        self._writes: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
+        self._readers = None if in_memory else ThreadPoolExecutor(1, "pullcord-journal-reader")
+        self._reader_db: sqlite3.Connection | None = None
+        self._data_version: int | None = None
+        self._checked_version: int | None = None
+        """The `data_version` at which the last commit found the file's format to be ours."""
+        self._locked_out = False
+
+    def post(self, action: Callable[[Store], Any], receiver: Receiver) -> None:
+        self._enqueue(self._writes, (action, receiver), receiver)
+
+    async def read(self, action: Callable[[Store], _T]) -> _T:
+        if self._readers is None or self._closed or self._inherited:
+            return await self.write(action)
+        return await asyncio.wrap_future(self._readers.submit(self._read, action))
+
+    def hold_lease(self, store: Store, abandoned: Callable[[], bool]) -> None:
+        store.renew(self.owner, self._lease_s)
+        self._abandoned = abandoned
+        renew_at = time.time() + self._lease_s / 4  # The sooner one if the clock was set back.
+        self._renew_at = min(self._renew_at or renew_at, renew_at)
+
+    def _clashes_with(self, inherited: Journal) -> bool:
+        # SQLite would believe that it holds the parent's locks on the file, so that even a new
+        # connection could write to a log that another process then deletes.
+        return inherited is self or sqlite.same(inherited.location, self.location)
+
+    def _watch_added(self, *, first: bool) -> None:
+        if first:
+            self._wake()
+
+    def _wake(self) -> None:
+        self._writes.put(None)
+
+    def _read(self, action: Callable[[Store], _T]) -> _T:
+        db = self._reader_db = self._reader_db or sqlite.connect(self.location)
+
+        def attempt() -> _T:
+            with sqlite.transaction(db, write=False):
+                return action(Store(db))
+
+        with sqlite.translated_errors(self.location):
+            return sqlite.patiently(attempt)
+
+    def _run(self) -> None:
+        try:
+            with contextlib.closing(sqlite.connect(self.location)) as db:
+                self._opened.set_result(None)
+                self._serve(db)
+                self._close_reader()
+        finally:
+            self.close()
+            for _, receiver in take_batch(self._writes, 0, MAX_PENDING_WRITES):
+                receiver.set_exception(self._closed_error())
+
+    def _close_reader(self) -> None:
+        if self._readers is not None:
+            self._readers.shutdown()
+        if self._reader_db is not None:
+            self._reader_db.close()
+
+    def _serve(self, db: sqlite3.Connection) -> None:
+        poll_at = 0.0
+        while not (self._closed and self._writes.empty()):
+            batch = take_batch(self._writes, POLL_S if self._watchers else self._lease_s / 4)
+            now = time.monotonic()
+            # By the lease's own clock, which unlike the monotonic one runs while a machine sleeps.
+            if self._renew_at and time.time() >= self._renew_at and not self._abandoned():
+                self._renew_at = time.time() + self._lease_s / 4
+                batch.append((lambda s: s.renew(self.owner, self._lease_s), running_future()))
+            if batch and self._commit(db, batch) and self._is_up_to_date(self._checked_version):
+                poll_at = now + POLL_S * 0.9  # The commit has seen all that a poll would.
+            elif self._watchers and now >= poll_at:
+                poll_at = now + POLL_S * 0.9
+                self._poll(db)
+        if self._renew_at is not None and not self._locked_out:
+            self._commit(db, [(lambda store: store.resign(self.owner), running_future())])
+
+    def _is_up_to_date(self, version: int | None) -> bool:
+        return version == self._data_version and not self._watchers.has_new
+
+    def _commit(self, db: sqlite3.Connection, batch: Sequence[_Write]) -> bool:
+        store = Store(db)
+        results: list[tuple[Any, Exception | None]]
+        try:
+            with sqlite.translated_errors(self.location), sqlite.transaction(db, write=True):
+                (version,) = db.execute("PRAGMA data_version").fetchone()
+                if version != self._checked_version:  # Another connection has written.
+                    sqlite.check_not_migrated(db, self.location)
+                    self._checked_version = version
+                if len(batch) == 1:
+                    results = [(batch[0][0](store), None)]
+                else:
+                    results = [self._in_savepoint(db, store, action) for action, _ in batch]
+        except Exception as error:
+            self._locked_out = sqlite.is_busy(error.__cause__)
+            for _, future in batch:
+                future.set_exception(error)
+            return False
+        self._locked_out = False
+        for key, events in store.appended:
+            self._watchers.notify(key, events)
+        for (_, future), (value, failure) in zip(batch, results, strict=True):
+            if failure is None:
+                future.set_result(value)
+            else:
+                future.set_exception(failure)
+        return True
+
+    def _poll(self, db: sqlite3.Connection) -> None:
+        try:
+            # Each statement gives up the GIL several times, which beside a CPU-bound tool costs
+            # 5 ms a time. So a few turns are simply read, without first asking if anyone wrote.
+            version, only_new = self._checked_version, False
+            if len(self._watchers) > FEW_TURNS:
+                (version,) = db.execute("PRAGMA data_version").fetchone()
+                if self._is_up_to_date(version):
+                    return
+                only_new = version == self._data_version
+            heads = self._watchers.heads(only_new=only_new)
+            self._data_version = None
+            news = Store(db).news(heads) if heads else {}
+            self._data_version = version
+        except (sqlite3.Error, JournalError):
+            return  # It is tried again; a broken journal shows itself at the next write.
+        for key, events in news.items():
+            self._watchers.notify(key, events)
+
+    def _in_savepoint(
+        self, db: sqlite3.Connection, store: Store, action: Callable[[Store], Any]
+    ) -> tuple[Any, Exception | None]:
+        """One write's failure spares the others that share its commit."""
+        appended = len(store.appended)
+        db.execute("SAVEPOINT one")
+        try:
+            with sqlite.translated_errors(self.location):
+                result: tuple[Any, Exception | None] = action(store), None
+        except Exception as error:
+            if not db.in_transaction:
+                raise  # SQLite has rolled back the whole transaction.
+            db.execute("ROLLBACK TO one")
+            del store.appended[appended:]
+            result = None, error
+        db.execute("RELEASE one")
+        return result
