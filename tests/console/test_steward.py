@@ -9,8 +9,13 @@ pytestmark = pytest.mark.browser
 def test_the_panel_follows_the_stewards_health(console, page, server):
     panel = page.locator("#steward")
     expect(panel).to_contain_text("No local model")
-    server.wake_steward()
+    page.get_by_label("Agent").select_option("steward")
+    console.say("Anything wrong?")
+    expect(page.locator(".notice")).to_contain_text("Not sent. The steward's model is starting")
     expect(panel.locator(".badge")).to_have_text("ready")
+    console.message.press("Enter")
+    expect(console.replies).to_have_text(["scripted"])
+    expect(page.locator(".notice")).to_have_count(0)
     expect(panel).to_contain_text("passed in")
     expect(panel.locator(".probes .bad")).to_have_count(0)
 

@@ -2,7 +2,7 @@
 
 import { path, pause, post, serverTime } from "./api.js";
 import { linkTo } from "./route.js";
-import { changed, keyOf, notify, refresh, state } from "./state.js";
+import { changed, dismiss, keyOf, notify, refresh, state } from "./state.js";
 import { Turn } from "./turn.js";
 
 const RECEIPT_WAIT_S = 2; // The turn's own page keeps the receipt current after that.
@@ -10,10 +10,18 @@ const KEEP_TRYING_S = 60;
 const RETRY_MS = 500;
 /** A start that got no answer. Sent again it keeps its id, so it cannot run twice. */
 let unanswered = null;
+let notSent = null;
 
 function newId(prefix) {
   const random = crypto.getRandomValues(new Uint8Array(8));
   return `${prefix}_${Array.from(random, (byte) => byte.toString(16).padStart(2, "0")).join("")}`;
+}
+
+/** Left up after a later message has gone, "Not sent" would invite sending that one twice. */
+function noteSending(error) {
+  dismiss(notSent);
+  if (!error) return;
+  notSent = notify(`${error.status ? "Not sent" : "It may not have been sent"}. ${error.message}`);
 }
 
 /** The turn is a background one: closing the page does not stop it. True if it was accepted. */
@@ -39,11 +47,12 @@ export async function start(agent, prompt) {
     if (turn.starting && !(again && error.status === 409)) {
       conversation.turns = conversation.turns.filter((each) => each !== turn);
       if (error.status === 0) unanswered = { id, prompt, name: conversation.name };
-      notify(`${error.status ? "Not sent" : "It may not have been sent"}. ${error.message}`);
+      noteSending(error);
       return false;
     }
   }
   turn.starting = false;
+  noteSending(null);
   conversation.follow();
   refresh();
   return true;
@@ -54,9 +63,10 @@ export async function addInput(turn, queue, prompt) {
   try {
     while (turn.starting && state.conversation?.turns.includes(turn)) await pause(50);
     await post(path`v1/turns/${turn.id}/${queue}`, { principal: turn.principal }, { prompt });
+    noteSending(null);
     return true;
   } catch (error) {
-    notify(`${error.status ? "Not sent" : "It may not have been sent"}. ${error.message}`);
+    noteSending(error);
     return false;
   }
 }

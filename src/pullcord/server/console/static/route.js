@@ -6,6 +6,9 @@ import { changed, refresh, state } from "./state.js";
 /** `{principal, conversation}` or `{principal, turn}`. */
 export const linkTo = (place) => `#${new URLSearchParams(place)}`;
 
+export const linkToTurnOf = (principal, callId) =>
+  linkTo({ principal, turn: callId.replace(/\.[^.]*$/, "") });
+
 export function openFromUrl() {
   const place = new URLSearchParams(location.hash.slice(1));
   state.conversation?.close();
@@ -21,5 +24,6 @@ export function openFromUrl() {
 
 export function showPane(pane) {
   state.pane = pane;
+  document.querySelector(".app").dataset.pane = pane; // Now, as what is hidden takes no focus.
   changed();
 }

@@ -49,6 +49,7 @@ export function notify(text, tone = "bad") {
   state.notices = state.notices.slice(-MAX_NOTICES);
   if (tone !== "bad") setTimeout(() => dismiss(notice), 8000);
   changed();
+  return notice;
 }
 
 export function dismiss(notice) {

@@ -3,7 +3,7 @@
 import { decide } from "../actions.js";
 import { h } from "../dom.js";
 import { age } from "../format.js";
-import { linkTo, showPane } from "../route.js";
+import { linkToTurnOf, showPane } from "../route.js";
 import { keyOf, now, state } from "../state.js";
 import { button, empty, panel, revealed } from "./parts.js";
 
@@ -23,9 +23,7 @@ export function approvalsPanel() {
 function pointer(approval) {
   function review() {
     showPane("chat");
-    const card = document.querySelector(`[data-approval="${CSS.escape(approval.id)}"]`);
-    card?.closest(".app").setAttribute("data-pane", "chat");
-    card?.focus();
+    document.querySelector(`[data-approval="${CSS.escape(approval.id)}"]`)?.focus();
   }
   return h(
     "p.pointer",
@@ -41,7 +39,7 @@ export function approvalCard(approval, { linked = false } = {}) {
   const busy = { "aria-disabled": String(state.deciding.has(keyOf(approval))) };
   const reject = ({ target }) =>
     decide(approval, "reject", target.parentNode.querySelector("input").value);
-  const turn = linkTo({ principal, turn: id.replace(/\.[^.]*$/, "") });
+  const turn = linkToTurnOf(principal, id);
   const props = {
     key: keyOf(approval),
     role: "group",

@@ -2,7 +2,7 @@
 
 import { h } from "../dom.js";
 import { clock, count, duration, words } from "../format.js";
-import { linkTo } from "../route.js";
+import { linkToTurnOf } from "../route.js";
 import { spend } from "../spend.js";
 import { notify, state } from "../state.js";
 import { call } from "./call.js";
@@ -33,7 +33,7 @@ function contents(conversation) {
   const { turns, problem, loaded, earlier, parentCall, principal } = conversation;
   if (problem) return h("p.note.bad", {}, problem);
   if (!turns.length) return loaded ? welcome() : empty("Loading…");
-  const parent = parentCall && linkTo({ principal, turn: parentCall.replace(/\.[^.]*$/, "") });
+  const parent = parentCall && linkToTurnOf(principal, parentCall);
   const loadEarlier = () => conversation.loadEarlier().catch((error) => notify(error.message));
   return [
     parent &&

@@ -10,7 +10,6 @@ const box = () => document.getElementById("message");
 
 export function focusComposer() {
   showPane("chat");
-  document.querySelector(".app").dataset.pane = "chat"; // Now, as what is hidden takes no focus.
   box().focus();
 }
 
