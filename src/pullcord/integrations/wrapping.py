@@ -67,7 +67,8 @@ class Wrapping:
         if not isinstance(tools, Iterable) or isinstance(tools, str) or hasattr(tools, "name"):
             raise UsageError("stoppable() takes a list of tools, even of one.")
         entries: list[Any] = []
-        for entry in (*tools, *self._plugin_tools()):
+        plugged_in = [tool for name in self._plugins for tool in self.caller.plugin_tools(name)]
+        for entry in (*tools, *plugged_in):
             if isinstance(entry, Tool):
                 entries += [self._own(as_tool(entry)), *entry.companions]
             else:
@@ -144,14 +145,6 @@ class Wrapping:
             return tool
         options = self.options(tool.name, tool)
         return tool if options == tool.options else FunctionTool(tool.function, options)
-
-    def _plugin_tools(self) -> list[Tool]:
-        runtime = self.caller.runtime
-        for name in self._plugins:
-            if runtime is None or name not in runtime._services.plugins.loaded():
-                raise UsageError(f"plugins= needs a runtime= that has loaded {name!r}.")
-        host = runtime._services.plugins if runtime else None
-        return [tool for name in self._plugins if host for tool in host.tools(name)]
 
 
 def value_of(result: CallResult) -> Any:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import msgspec
+
 from pullcord.core.errors import PullcordError
 from pullcord.core.events import Event
 from pullcord.core.model import ToolSpec
@@ -17,6 +19,14 @@ ApprovalRule = bool | Callable[[Mapping[str, Any]], bool]
 
 class InvalidArguments(PullcordError):
     """The model's arguments cannot be used. The message is written for the model."""
+
+
+def json_object(arguments: str) -> dict[str, Any]:
+    """The model's arguments, unchecked against any schema. A blank or a null means none."""
+    try:
+        return msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any] | None) or {}
+    except (ValueError, RecursionError) as error:
+        raise InvalidArguments(f"The arguments must be one JSON object: {error}") from None
 
 
 class CallHost(Protocol):

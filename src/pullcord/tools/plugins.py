@@ -104,7 +104,7 @@ class PluginHost:
     def __init__(
         self, executor: Executor, configured: Mapping[str, Mapping[str, Any]] | None = None
     ) -> None:
-        self._executor = executor
+        self.executor = executor
         self.configured = configured or {}
         """The plugins that the runtime was given, with their settings."""
         self._unloaded: set[str] = set()
@@ -113,10 +113,6 @@ class PluginHost:
         self._alive: set[_Instance] = set()
         """Loading, loaded, or unloaded and not yet stopped."""
         self._closed = False
-
-    @property
-    def executor(self) -> Executor:
-        return self._executor
 
     def loaded(self) -> list[str]:
         return list(self._loaded)
@@ -194,11 +190,11 @@ class PluginHost:
             timeout_s=_IMPORT_S if what == "load" else instance.plugin.timeout,
             group=group,
         )
-        return self._executor.submit(order)
+        return self.executor.submit(order)
 
     async def _retire(self, instance: _Instance, timeout_s: float) -> list[Job]:
         instance.work.refusal = f"The plugin {instance.name!r} has been unloaded."
-        jobs = [job for job in self._executor.jobs() if job.order.group is instance.work]
+        jobs = [job for job in self.executor.jobs() if job.order.group is instance.work]
         stop_together(jobs, StopReason.UNLOAD)
         loop = asyncio.get_running_loop()
 

@@ -3,7 +3,6 @@
 import functools
 from typing import Any, Unpack, cast
 
-import msgspec
 from langchain_core.messages import ToolCall, ToolMessage
 from langchain_core.tools import BaseTool, InjectedToolCallId, ToolException
 from langchain_core.utils.function_calling import convert_to_openai_function
@@ -16,7 +15,7 @@ from pullcord.core.text import one_line
 from pullcord.integrations.invocation import ForeignTool
 from pullcord.integrations.langgraph.views import AsPart, functions_of, part_of, view_of
 from pullcord.integrations.wrapping import WRAPPED, bare, refuse_mode_for_async
-from pullcord.tools.base import Call, InvalidArguments, Tool
+from pullcord.tools.base import Call, InvalidArguments, Tool, json_object
 from pullcord.tools.fingerprint import function_fingerprint
 from pullcord.tools.function import FunctionTool, ToolOptions, check_options, tool_name
 from pullcord.tools.results import ToolError
@@ -62,18 +61,16 @@ class _Borrowed(ForeignTool):
             self._tool = view_of(tool, AsPart(), part_of(options, mode), mode)
 
     def parse(self, arguments: str) -> dict[str, Any]:
+        given = json_object(arguments)
+        kept = self._tool._filter_injected_args(given)
+        if forged := sorted((given.keys() - kept.keys()) | (given.keys() & self._injected)):
+            raise self._invalid(f"there is no argument {one_line(forged[0], 80)!r}")
+        # LangChain would take any name for it, which an approval rule would not look at.
+        if self._takes_one_string() and list(given) != ["__arg1"]:
+            raise self._invalid("give '__arg1' and nothing else")
         try:
-            given = msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any] | None) or {}
-            kept = self._tool._filter_injected_args(given)
-            if forged := sorted((given.keys() - kept.keys()) | (given.keys() & self._injected)):
-                raise self._invalid(f"there is no argument {one_line(forged[0], 80)!r}")
-            # LangChain would take any name for it, which an approval rule would not look at.
-            if self._takes_one_string() and list(given) != ["__arg1"]:
-                raise self._invalid("give '__arg1' and nothing else")
             if (model := self._model()) is not None:
                 model.model_validate(given)
-        except msgspec.DecodeError:
-            raise self._invalid("they must be one JSON object") from None
         except ValidationError as error:
             problems = [f"{'.'.join(map(str, e['loc']))!r}: {e['msg']}" for e in error.errors()]
             raise self._invalid(one_line("; ".join(problems), 2000)) from None

@@ -59,6 +59,11 @@ class Caller:
         # The class holds the shared one for good, so that threads and workers stay warm.
         return self.runtime._services.executor if self.runtime else shared_executor(Caller)
 
+    def plugin_tools(self, name: str) -> list[Tool]:
+        if self.runtime is None or name not in self.runtime._services.plugins.loaded():
+            raise UsageError(f"plugins= needs a runtime= that has loaded {name!r}.")
+        return self.runtime._services.plugins.tools(name)
+
     def start(
         self,
         tool: Tool | Callable[..., Any],

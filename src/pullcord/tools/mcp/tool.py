@@ -4,10 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from pullcord.core.model import ToolSpec
-from pullcord.tools.base import Call, InvalidArguments, Tool
+from pullcord.tools.base import Call, Tool, json_object
 from pullcord.tools.fingerprint import digest
 from pullcord.work.job import Worker
 
@@ -27,10 +25,7 @@ class RemoteTool(Tool):
 
     def parse(self, arguments: str) -> dict[str, Any]:
         """The server checks them against its schema."""
-        try:
-            return msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any] | None) or {}
-        except (ValueError, RecursionError) as error:
-            raise InvalidArguments(f"The arguments must be a JSON object: {error}") from None
+        return json_object(arguments)
 
     def worker(self, arguments: dict[str, Any], call: Call) -> Worker:
         return self._session.worker(self._remote_name, arguments, call.host.progress)
