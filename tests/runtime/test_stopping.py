@@ -374,3 +374,10 @@ async def test_a_stop_from_elsewhere_finds_its_turn_among_many(script, runtime, 
     await model.holding(len(turns) - 1)
     assert (await other.cancel(turns[0].id)).confirmed
     assert {turn.status for turn in turns[1:]} == {"running"}
+
+
+async def test_a_stop_of_what_a_turn_left_running_is_not_shown_as_its_cause(script, runtime):
+    model = script(Call("shell", {"command": "exec sleep 600", "background": True}), "Started.")
+    agent = Agent(model.model, tools=[shell(approval=False, background=True)])
+    result = await agent.run("go", runtime=runtime)
+    assert "completed before the stop (user, by local)" in str(await runtime.cancel(result.id))

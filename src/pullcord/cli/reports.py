@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from pullcord.cli.terminal.text import Line, Span, as_literal, duration, is_visible
 from pullcord.core.outcomes import Outcome, Status, WorkKind
-from pullcord.core.reports import Approval, Receipt, Work
+from pullcord.core.reports import Approval, Receipt, Work, stop_note
 from pullcord.core.text import one_line
 
 _RUNNING = Span("●", "cyan")
@@ -60,7 +60,7 @@ def tree(
 def receipt_lines(receipt: Receipt) -> list[Line]:
     whole = all(work.id != receipt.id for work in receipt.work)
     state = receipt.status if whole else receipt.work[0].outcome or Status.STOPPING
-    why = f" ({receipt.reason}, by {receipt.requester})" if receipt.reason else ""
+    why = stop_note(receipt)
     verb = " had already ended: " if receipt.already_ended else ": "
     lines: list[Line] = [[Span("Receipt for ", "bold"), receipt.id, verb, Span(state, "bold"), why]]
     lines += tree(receipt.work, rooted=True)

@@ -67,9 +67,9 @@ class Receipt(Struct, frozen=True, kw_only=True):
     """Steering and follow-ups that never reached the conversation."""
 
     def __str__(self) -> str:
-        why = f" ({self.reason}, by {self.requester})" if self.reason else ""
         proof = "everything was seen to end" if self.confirmed else "NOT confirmed"
-        return "\n".join([f"{self.id}: {self.status}{why}; {proof}", *_lines(self.work, "  ")])
+        head = f"{self.id}: {self.status}{stop_note(self)}; {proof}"
+        return "\n".join([head, *_lines(self.work, "  ")])
 
 
 class Approval(Struct, frozen=True, kw_only=True):
@@ -80,6 +80,16 @@ class Approval(Struct, frozen=True, kw_only=True):
     arguments: dict[str, Any]
     principal: str
     expires_at: float
+
+
+def stop_note(receipt: Receipt) -> str:
+    """Words to follow the status. A stop for what a turn left running did not end that turn."""
+    if receipt.reason is None:
+        return ""
+    of_turn = all(work.id != receipt.id for work in receipt.work)
+    ended_first = receipt.ended_at is not None and receipt.ended_at < (receipt.requested_at or 0)
+    late = of_turn and (ended_first or receipt.status is Status.COMPLETED)
+    return f"{' before the stop' if late else ''} ({receipt.reason}, by {receipt.requester})"
 
 
 def _lines(work: tuple[Work, ...], indent: str) -> Iterator[str]:
