@@ -297,3 +297,10 @@ async def test_a_result_can_be_read_after_the_runtime_has_closed(script):
     assert (await turn.cancel()).already_ended
     with pytest.raises(UsageError, match="has closed"):
         await runtime.work()
+
+
+async def test_an_empty_user_message_in_a_history_is_left_out(script):
+    model = script("ok")
+    history = [{"role": "user", "content": text} for text in ("Hi", " ", None)]
+    result = await Agent(model.model).run("go", history=history)
+    assert [message.text for message in result.messages] == ["Hi", "go", "ok"]

@@ -32,3 +32,15 @@ async def test_a_message_may_spell_out_its_unused_fields_as_null(http):
     body = {"model": "helper", "messages": [{"role": "user", "content": "Hi", **unused}]}
     reply = await http.post("/v1/chat/completions", json=body)
     assert reply.json()["choices"][0]["message"]["content"] == "Done."
+
+
+async def test_only_the_last_user_message_has_to_say_something(http, stage):
+    empty, full = ({"role": "user", "content": text} for text in ("", "Hi"))
+    for messages, status in [([empty, full], 200), ([full, empty], 400)]:
+        body = {"model": "helper", "messages": messages}
+        assert (await http.post("/v1/chat/completions", json=body)).status_code == status
+    assert [request.prompt for request in stage.requests] == ["Hi"]
+
+
+async def test_health_answers_a_head_request(http):
+    assert (await http.head("/health")).status_code == 200

@@ -42,8 +42,8 @@ Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 Content = str | Annotated[list[Part], Field(fail_fast=True)]
 
 
-def user_message(content: Content | None) -> UserMessage:
-    return as_user_message([_piece(part) for part in _parts(content)])
+def user_message(content: Content | None, *, may_be_empty: bool = False) -> UserMessage:
+    return as_user_message([_piece(part) for part in _parts(content)], may_be_empty=may_be_empty)
 
 
 def plain_text(content: Content | None) -> str:

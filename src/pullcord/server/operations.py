@@ -19,6 +19,7 @@ class Rejection(Strict):
     reason: str = ""
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health", openapi_extra=returns(shapes.Health))
 async def health(request: Request) -> Response:
     """200 while the server takes turns and can read its journal. It needs no key."""

@@ -1,6 +1,7 @@
 """Turning what a caller hands in, a prompt or an existing history, into valid messages."""
 
 import base64
+from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ Prompt = str | Image | UserMessage | Sequence[str | Image]
 History = Iterable[Message | Mapping[str, Any]]
 
 
-def as_user_message(prompt: Prompt) -> UserMessage:
+def as_user_message(prompt: Prompt, *, may_be_empty: bool = False) -> UserMessage:
     if isinstance(prompt, UserMessage):
         pieces: Sequence[object] = [p.text if isinstance(p, Text) else p for p in prompt.parts]
     else:
@@ -38,7 +39,7 @@ def as_user_message(prompt: Prompt) -> UserMessage:
             raise UsageError(f"A prompt is text, an Image or a list of those, not {kind}.")
         elif piece.strip():
             parts.append(Text(storable(piece)))
-    if not parts:
+    if not parts and not may_be_empty:
         raise UsageError("The prompt is empty.")
     return UserMessage(tuple(parts))
 
@@ -46,7 +47,8 @@ def as_user_message(prompt: Prompt) -> UserMessage:
 def as_history(history: History) -> tuple[tuple[Message, ...], str]:
     """Return the messages, with every call answered, and the text of any system messages.
 
-    It takes Pullcord's messages, their JSON form, and chat-completions dicts.
+    It takes Pullcord's messages, their JSON form, and chat-completions dicts. A user's message with
+    nothing in it is left out, since providers refuse one.
     """
     if isinstance(history, str | bytes | Mapping) or not isinstance(history, Iterable):
         raise UsageError("history must be a list of messages.")
@@ -61,7 +63,8 @@ def as_history(history: History) -> tuple[tuple[Message, ...], str]:
                 msgspec.json.encode(messages[-1])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise UsageError(f"history[{index}] is not a message ({describe(error)}).") from None
-    return tuple(_paired(messages)), "\n\n".join(system)
+    said = [each for each in messages if not isinstance(each, UserMessage) or each.parts]
+    return tuple(_paired(said)), "\n\n".join(system)
 
 
 def _from_dict(entry: Mapping[str, Any]) -> Message:
@@ -70,7 +73,7 @@ def _from_dict(entry: Mapping[str, Any]) -> Message:
         own: Message = msgspec.convert(entry, Message)
         return own
     if role == "user":
-        return as_user_message(_pieces(content))
+        return as_user_message(_pieces(content), may_be_empty=True)
     if role == "tool":
         return ToolMessage(str(entry["tool_call_id"]), "", _text(content))
     if role != "assistant":
@@ -117,24 +120,21 @@ def _paired(messages: list[Message]) -> Iterable[Message]:
     while index < len(messages):
         message = messages[index]
         index += 1
-        results: list[ToolMessage] = []
+        results: defaultdict[str, deque[ToolMessage]] = defaultdict(deque)
         if isinstance(message, ToolMessage):
-            results.append(message)
+            results[message.tool_call_id].append(message)
         else:
             yield message
         while index < len(messages) and isinstance(result := messages[index], ToolMessage):
-            results.append(result)
+            results[result.tool_call_id].append(result)
             index += 1
         for call in message.calls if isinstance(message, AssistantMessage) else ():
-            found = next((r for r in results if r.tool_call_id == call.id), None)
-            if found is None:
+            if found := results.get(call.id):
+                yield msgspec.structs.replace(found.popleft(), name=call.name)
+            else:
                 text = wording.result_for_model(Outcome.UNKNOWN, "")
                 yield ToolMessage(call.id, call.name, text, Outcome.UNKNOWN)
-            else:
-                results.remove(found)
-                yield msgspec.structs.replace(found, name=call.name)
-        if results:
+        if stray := [id for id, left in results.items() if left]:
             raise UsageError(
-                f"history has a result for {results[0].tool_call_id!r} that does not follow "
-                "a call with that id."
+                f"history has a result for {stray[0]!r} that does not follow a call with that id."
             )

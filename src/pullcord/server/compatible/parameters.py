@@ -16,7 +16,7 @@ from pullcord.core.messages import (
 )
 from pullcord.server.content import Content, plain_text, user_message
 from pullcord.server.errors import unsupported
-from pullcord.turn.imported import as_history
+from pullcord.turn.imported import as_history, as_user_message
 
 TokenCap = Annotated[int, Field(ge=1, lt=2**31)]
 _OWN_TOOLS = "an agent runs its own tools, on the server"
@@ -102,14 +102,14 @@ def split(items: Iterable[Item], param: str) -> tuple[tuple[Message, ...], str, 
         if item.role in ("system", "developer"):
             system.append(plain_text(item.content))
         elif item.role == "user":
-            messages.append(user_message(item.content))
+            messages.append(user_message(item.content, may_be_empty=True))
         elif item.role == "tool":
             messages.append(ToolMessage(item.tool_call_id or "", "", plain_text(item.content)))
         else:
             messages += _assistant(item)
     if not messages or not isinstance(prompt := messages.pop(), UserMessage):
         raise UsageError(f"The last of {param} must be a user's message.")
-    return as_history(messages)[0], "\n\n".join(system), prompt
+    return as_history(messages)[0], "\n\n".join(system), as_user_message(prompt)
 
 
 def _assistant(item: Item) -> list[Message]:
