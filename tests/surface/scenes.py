@@ -13,6 +13,7 @@ from pathlib import Path
 
 from pullcord import Agent, Budget, Image, Runtime, ToolContext, events, steward, tool
 from pullcord.journal import owners
+from pullcord.journal.dispatched import DispatchedTurns, Terms, Ticket
 from pullcord.messages import AssistantMessage, Text, UserMessage
 from pullcord.runtime import hosting
 from pullcord.runtime.single import Caller
@@ -174,6 +175,20 @@ async def left_running(runtime):
     await start(runtime, "queued", agent, conversation="waiting", if_busy="queue")
 
 
+async def clustered(runtime):
+    """The rows of a cluster, put there directly: its servers are not needed to read them."""
+    journal = await hosting.journal_of(runtime)
+
+    def write(store):
+        [row], owner = store.find("resumed", "local"), journal.owner.id
+        dispatched = DispatchedTurns(store._db)
+        dispatched.add(Ticket(row.key, "ticket", "pullcord", store.now(), Terms()))
+        dispatched.enlist(owner, "pullcord", ["clerk"])
+        store.relayed.ask("relay", "engine", owner, "{}")
+
+    await journal.write(write)
+
+
 async def main():
     async with Runtime(clock=VirtualClock()) as runtime:
         for scene in (completed, extended, stopped, ended_late, troubled, compacted, resumed):
@@ -183,6 +198,7 @@ async def main():
         key, response_id = await served(runtime)
     async with Runtime(approval_timeout=3600) as runtime:
         await left_running(runtime)
+        await clustered(runtime)
         print(key, response_id)
         sys.stdout.flush()
         os._exit(0)
