@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 REPORT = """
 import atexit, sys
 at_start = set(sys.modules)
@@ -23,3 +25,12 @@ def test_the_main_names_need_only_msgspec():
     packages, printed = packages_loaded_by("from pullcord import Agent, Runtime, tool")
     assert packages == {"msgspec", "pullcord"}
     assert "Traceback" not in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "answer"), [(["ps"], "Nothing is running"), (["cancel", "turn_9"], "turn_9")]
+)
+def test_the_urgent_commands_load_nothing_heavy(arguments, answer):
+    packages, printed = packages_loaded_by("from pullcord.cli import main; main()", *arguments)
+    assert answer in printed
+    assert not packages & {"aiohttp", "cloudpickle", "genai_prices", "psutil", "pydantic", "rich"}

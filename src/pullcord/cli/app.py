@@ -8,7 +8,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -50,12 +50,18 @@ def run_command(arguments: list[str]) -> None:
         # Were it left closed, the journal could get its descriptor and be written over.
         if getattr(sys, stream) is None:
             setattr(sys, stream, open(os.devnull, mode))  # noqa: SIM115
+    # As the last resort, it gives way to any logging that the agent's module sets up.
+    logging.lastResort = LogLines(logging.WARNING)
+    # These are typed in a hurry and need no parser. Typer imports pydantic to build one.
+    match arguments:
+        case ["ps"]:
+            _reporting(_load("ps"))()
+        case ["cancel", id] if not id.startswith("-"):
+            _reporting(_load("cancel"))(id=id)
     app = _new_app("Run agents that stop when you stop them.")
     app.callback()(_before_any_command)
     for name in arguments[:1] if arguments and arguments[0] in COMMANDS else COMMANDS:
-        _add(app, name, pkgutil.resolve_name(f"pullcord.cli.commands.{COMMANDS[name]}"))
-    # As the last resort, it gives way to any logging that the agent's module sets up.
-    logging.lastResort = LogLines(logging.WARNING)
+        _add(app, name, _load(name))
     typer.main.get_command(app)(arguments, prog_name="pullcord")
 
 
@@ -65,6 +71,10 @@ def group(help: str, **commands: Callable[..., Any]) -> typer.Typer:
     for name, command in commands.items():
         _add(app, name.replace("_", "-"), command)
     return app
+
+
+def _load(name: str) -> Any:
+    return pkgutil.resolve_name(f"pullcord.cli.commands.{COMMANDS[name]}")
 
 
 def _new_app(help: str) -> typer.Typer:
@@ -85,9 +95,9 @@ def _add(app: typer.Typer, name: str, target: typer.Typer | Callable[..., Any]) 
         app.command(name)(_reporting(target))
 
 
-def _reporting(command: Callable[..., Any]) -> Callable[..., None]:
+def _reporting(command: Callable[..., Any]) -> Callable[..., NoReturn]:
     @functools.wraps(command)
-    def run(**arguments: Any) -> None:
+    def run(**arguments: Any) -> NoReturn:
         try:
             status = command(**arguments)
             if inspect.iscoroutine(status):
@@ -102,7 +112,7 @@ def _reporting(command: Callable[..., Any]) -> Callable[..., None]:
             status = exits.CTRL_C
         except BrokenPipeError:
             status = exits.CLOSED_PIPE
-        raise typer.Exit(status or exits.OK)
+        sys.exit(status or exits.OK)
 
     return run
 
