@@ -4,7 +4,7 @@ import time
 import pytest
 
 from pullcord import Busy, NotFound, Operator, Runtime, UsageError
-from pullcord.runtime import housekeeping
+from pullcord.runtime import hosting, housekeeping
 from pullcord.testing import Call
 from tests.durability.support import said, soon, sql
 
@@ -68,7 +68,8 @@ async def test_what_is_running_is_neither_deleted_nor_pruned(runtime, other, scr
 async def test_pruning_goes_by_the_last_write_in_batches(
     runtime, family, journal_path, monkeypatch
 ):
-    monkeypatch.setattr(housekeeping, "PRUNE_BATCH", 2)
+    monkeypatch.setattr(housekeeping, "PRUNE_SEARCH", 2)
+    monkeypatch.setattr(housekeeping, "PRUNE_BATCH", 1)
     for name in "abcd":
         await family.run("Go", runtime=runtime, conversation=name)
     await family.run("Go", runtime=runtime, conversation="a", principal="bob")
@@ -79,3 +80,22 @@ async def test_pruning_goes_by_the_last_write_in_batches(
     assert [(c.principal, c.name, c.turns) for c in left] == [("local", "d", 2), ("bob", "a", 1)]
     orphans = "SELECT count(*) FROM events WHERE turn NOT IN (SELECT key FROM turns)"
     assert sql(journal_path, orphans) == [(0,)]
+
+
+async def test_a_conversation_that_goes_on_during_a_prune_is_spared(
+    runtime, other, family, monkeypatch
+):
+    for name in ("goes on", "deleted", "idle"):
+        await family.run("Go", runtime=runtime, conversation=name)
+    journal = await hosting.journal_of(other)
+    read = journal.read
+
+    async def read_and_fall_behind(action):
+        found = await read(action)
+        await family.run("More", runtime=runtime, conversation="goes on")
+        await runtime.delete("deleted")
+        return found
+
+    monkeypatch.setattr(journal, "read", read_and_fall_behind)
+    assert await other.prune(older_than=0) == 1
+    assert [(c.name, c.turns) for c in await runtime.conversations()] == [("goes on", 2)]

@@ -1,4 +1,6 @@
-"""Listing, exporting and deleting conversations. Each function runs inside one transaction."""
+"""Listing, exporting and deleting conversations."""
+
+import functools
 
 import msgspec
 from msgspec import Struct
@@ -6,10 +8,11 @@ from msgspec import Struct
 from pullcord.core import ids
 from pullcord.core.codec import event_as_dict
 from pullcord.core.errors import Busy, NotFound, UsageError
-from pullcord.journal import Store, TurnRow
+from pullcord.journal import Journal, Store, TurnRow
 from pullcord.runtime.principals import Principal, scope_of
 
-PRUNE_BATCH = 200
+PRUNE_SEARCH = 20_000
+PRUNE_BATCH = 50
 # JSON allows these raw, but `str.splitlines` and others would end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
@@ -34,37 +37,59 @@ def export(store: Store, name: str, who: Principal) -> list[str]:
         )
         .decode()
         .translate(_LINE_BREAKS)
-        for row in _whole(store, _owner_of(store, name, who), name)
+        for row in _whole(store, name, who)
         for event in store.events(row.key)
     ]
 
 
 def delete(store: Store, name: str, who: Principal) -> None:
-    rows = _whole(store, _owner_of(store, name, who), name)
+    rows = _whole(store, name, who)
     if running := [row for row in rows if row.summary.active and not row.orphaned]:
         raise Busy(f"{running[0].id} of {name!r} is still running; cancel it first.")
     store.delete(row.key for row in rows)
 
 
-def prune(store: Store, who: Principal, older_than_s: float) -> int:
-    """Delete one batch of conversations, so that the write lock is never held for long."""
-    idle = store.conversations(
-        scope_of(who), idle_since=store.now() - older_than_s, limit=PRUNE_BATCH
-    )
-    for principal, name, *_ in idle:
-        store.delete(row.key for row in _whole(store, principal, name))
-    return len(idle)
+async def prune(journal: Journal, who: Principal, older_than_s: float) -> int:
+    """A cancel from another process needs the write lock, so it is never held for long.
+
+    The search, which reads every turn, runs outside it, and the deletions go in batches.
+    """
+
+    def search(store: Store) -> list[Conversation]:
+        since = store.now() - older_than_s
+        rows = store.conversations(scope_of(who), idle_since=since, limit=PRUNE_SEARCH)
+        return [Conversation(*row) for row in rows]
+
+    total = 0
+    while True:
+        idle, before = await journal.read(search), total
+        for at in range(0, len(idle), PRUNE_BATCH):
+            batch = idle[at : at + PRUNE_BATCH]
+            total += await journal.write(functools.partial(_delete_if_still_idle, batch))
+        if len(idle) < PRUNE_SEARCH or total == before:
+            return total
 
 
-def _owner_of(store: Store, name: str, who: Principal) -> str:
+def _delete_if_still_idle(found: list[Conversation], store: Store) -> int:
+    deleted = 0
+    for each in found:
+        turns = store.conversation(each.principal, each.name)
+        began = [turn.created_at for turn in turns if not ids.parent_call_of(turn.id)]
+        unchanged = len(began) == each.turns and min(began) == each.created_at
+        if unchanged and not any(turn.summary.active for turn in turns):
+            store.delete(row.key for row in _with_children(store, turns))
+            deleted += 1
+    return deleted
+
+
+def _whole(store: Store, name: str, who: Principal) -> list[TurnRow]:
     principals = store.principals_of(ids.check_name("A conversation", name), scope_of(who))
     if not principals:
         raise NotFound(f"There is no conversation named {name!r}.")
     if len(principals) > 1:
         raise UsageError(f"Several principals have a conversation {name!r}; say whose you mean.")
-    return principals[0]
+    return _with_children(store, store.conversation(principals[0], name))
 
 
-def _whole(store: Store, principal: str, name: str) -> list[TurnRow]:
-    turns = store.conversation(principal, name)
+def _with_children(store: Store, turns: list[TurnRow]) -> list[TurnRow]:
     return [row for turn in turns for row in (turn, *store.descendants(turn))]

@@ -14,7 +14,7 @@ from pullcord.core.reports import Approval, Receipt, Work
 from pullcord.core.text import one_line
 from pullcord.journal import Store, default_location, journal_at
 from pullcord.models import Clock, ModelClient
-from pullcord.runtime import closing, control, housekeeping, listing, opening
+from pullcord.runtime import closing, control, housekeeping, listing, opening, sampling
 from pullcord.runtime.approvals import Approve, Approver
 from pullcord.runtime.cancel_source import CancelSource, label, prove_live
 from pullcord.runtime.housekeeping import Conversation
@@ -269,14 +269,9 @@ class Runtime:
 
     async def prune(self, *, older_than: float, principal: Principal = ids.LOCAL) -> int:
         """Delete the conversations that have been over for that many seconds. Returns how many."""
-        journal, age_s = (
-            (await self._ready()).journal,
-            _seconds("older_than", older_than, zero=True),
-        )
-        total = 0
-        while count := await journal.write(lambda s: housekeeping.prune(s, principal, age_s)):
-            total += count
-        return total
+        journal = (await self._ready()).journal
+        age_s = _seconds("older_than", older_than, zero=True)
+        return await housekeeping.prune(journal, principal, age_s)
 
     def _executor(
         self, max_calls: int | None, max_waiting: int | None, classes: Mapping[str, int] | None
@@ -301,7 +296,7 @@ class Runtime:
 
     async def _ready_for_turns(self) -> Services:
         services = await self._ready()
-        self._sampler = self._sampler or asyncio.create_task(listing.share_samples(services))
+        self._sampler = self._sampler or asyncio.create_task(sampling.share_samples(services))
         return services
 
     async def _open(self) -> None:
