@@ -38,6 +38,7 @@ COMMANDS = {
     "prune": "housekeeping:prune",
     "copy": "housekeeping:copy",
     "serve": "serve:serve",
+    "worker": "worker:worker",
     "keys": "keys:keys",
     "steward": "steward:steward",
     "doctor": "doctor:doctor",

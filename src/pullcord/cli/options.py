@@ -42,6 +42,10 @@ Yes = Annotated[bool, Option("--yes", "-y", help="Approve every call without ask
 WaitForApproval = Annotated[
     bool, Option("--wait-for-approval", help="Leave approvals for `pullcord approve`.")
 ]
+Drain = Annotated[
+    str | None,
+    Option("--drain", metavar="TIME", help="How long turns get at shutdown. Default: 20s."),
+]
 
 _UNITS_S = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 

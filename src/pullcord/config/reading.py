@@ -30,7 +30,17 @@ _TOP = {
     "limits": _Table,
     "steward": _Table,
     "server": _Table,
+    "temporal": _Table,
+    "worker": _Table,
 }
+_TEMPORAL_FILES = ("tls_ca", "tls_cert", "tls_key")
+_TEMPORAL = {
+    **dict.fromkeys(("address", "namespace", "task_queue", "api_key_env"), str),
+    "tls": bool,
+    **dict.fromkeys((*_TEMPORAL_FILES, "tls_server_name"), str),
+    "worker_timeout": float,
+}
+_WORKER = {"agents": list[str], "concurrency": int, "drain": float}
 _LIMITS = {
     "default_stop": StopMode,
     "max_calls": int,
@@ -107,9 +117,20 @@ def parse(text: str, path: Path) -> Config:
             mcp=read_servers(top, path.parent, [SHELL, *top.get("agents", {})]),
             steward=_steward(top.get("steward", {}), path.parent),
             server=top.get("server", {}),
+            temporal=_temporal(top.get("temporal", {}), path.parent),
+            worker=checked(top.get("worker", {}), "worker", _WORKER),
         )
         _check_references(config)
     return config
+
+
+def _temporal(table: _Table, folder: Path) -> _Table:
+    if "api_key" in table:
+        raise ConfigError("temporal: keep the key out of this file; use api_key_env.")
+    return {
+        name: folder / os.path.expanduser(value) if name in _TEMPORAL_FILES else value
+        for name, value in checked(table, "temporal", _TEMPORAL).items()
+    }
 
 
 def _limits(table: object) -> dict[str, Any]:

@@ -65,6 +65,8 @@ class Config:
     steward: StewardSettings = field(default_factory=StewardSettings)
     server: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """The `[server]` table as it was written. The server checks it."""
+    temporal: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    worker: Mapping[str, Any] = field(default_factory=dict)
 
     def runtime_options(self) -> dict[str, Any]:
         """For `Runtime(**options)`."""

@@ -65,6 +65,7 @@ class ErrorKind(StrEnum):
     BUDGET = "budget"
     LOOP = "loop"
     CRASHED = "crashed"
+    NO_WORKER = "no_worker"
     JOURNAL = "journal"
     INTERNAL = "internal"
 

@@ -39,7 +39,7 @@ def amend(store: Store, key: int, known: TurnState, fact_for: Callable[[TurnStat
 
 def request_stop(store: Store, row: TurnRow, stop: ev.StopRequested) -> None:
     """Store a stop of the whole turn, and end the turn if it has no owner to do so."""
-    if row.orphaned:
+    if row.ownerless:
         end_orphan(store, row, stop)
         return
     # Only the stops are read, so that a long turn is as quick to stop as a short one.
@@ -51,9 +51,18 @@ def request_stop(store: Store, row: TurnRow, stop: ev.StopRequested) -> None:
         )
 
 
-def end_orphan(store: Store, row: TurnRow, stop: ev.StopRequested) -> None:
-    """End an ownerless turn and its sub-agents. Whatever was in flight becomes `unknown`."""
-    _close(store, row, stop)
+def has_stop(store: Store, row: TurnRow) -> bool:
+    """Whether a stop of the whole turn was stored while it had an owner."""
+    stops = store.events(row.key, tags=(ev.StopRequested.tag,)) if row.epoch else []
+    return any(isinstance(stop, ev.StopRequested) and stop.work_id is None for stop in stops)
+
+
+def end_orphan(store: Store, row: TurnRow, cause: Event | None) -> None:
+    """End an ownerless turn and its sub-agents. Whatever was in flight becomes `unknown`.
+
+    The cause is a stop or a fault, or None if the turn holds one already.
+    """
+    _close(store, row, cause)
     end_children(store, row)
 
 
@@ -78,13 +87,12 @@ def disown(store: Store, key: int, epoch: int) -> None:
         store.take_over(key, None)
 
 
-def _close(store: Store, row: TurnRow, stop: ev.StopRequested) -> None:
+def _close(store: Store, row: TurnRow, cause: Event | None) -> None:
     events = store.events(row.key)
     state = replay(events)
-    stopped = machine.note(state, [] if state.ending else [stop], store.now())
-    ended = machine.advance(
-        stopped.state, takeover_facts(stopped.state, lambda _: False), store.now()
-    )
+    stopped = machine.note(state, [] if state.ending or cause is None else [cause], store.now())
+    lost = takeover_facts(stopped.state, lambda _: False) if row.epoch else []
+    ended = machine.advance(stopped.state, lost, store.now())
     added = [*stopped.events, *ended.events]
     if state.ending is None and ended.state.ending is not None:
         check_exit(ended.state.ending, [*events, *added[:-1]])

@@ -1,5 +1,6 @@
 """Requests to a turn, from this process or any other: stop, decide, steer."""
 
+import asyncio
 import contextlib
 import time
 from typing import Literal
@@ -34,6 +35,8 @@ CANCEL_TIMEOUT_S = 15.0
 MAX_QUEUED_INPUTS = 64
 MAX_REMEMBER_S = 3600
 MAX_EARLY_STOPS = 10_000
+_OWNER_CHECK_S = 0.2
+_SIGNAL_TRIES = 60
 
 
 def stop_request(
@@ -66,6 +69,24 @@ async def cancel(
     if run is not None and not run.driver.retired:
         return await _cancel_here(services, row, run.driver, stop, timeout_s)
     return await _cancel_elsewhere(services, row, stop, timeout_s)
+
+
+def signal_elsewhere(
+    services: Services, row: TurnRow, stop: ev.StopRequested, tries: int = _SIGNAL_TRIES
+) -> asyncio.Future[None]:
+    """Store a stop without waiting. Nobody hears of a failure, so it is tried again each second."""
+
+    def write(store: Store) -> None:
+        if latest := store.turn(row.key):
+            amendments.request_stop(store, latest, stop)
+
+    def retry(writing: asyncio.Future[None]) -> None:
+        if writing.exception() and tries > 1 and not services.closing:
+            writing.get_loop().call_later(1, signal_elsewhere, services, row, stop, tries - 1)
+
+    writing = asyncio.wrap_future(services.journal.submit(write))
+    writing.add_done_callback(retry)
+    return writing
 
 
 async def cancel_early(
@@ -186,7 +207,7 @@ async def _cancel_elsewhere(
 
     def close_if_orphaned(store: Store) -> None:
         latest = amendments.current(store, row.key, row.id)
-        if latest.orphaned and (work_id is None or latest.status.ended):
+        if latest.ownerless and (work_id is None or latest.status.ended):
             amendments.end_orphan(store, latest, stop)
 
     already = row.status.ended
@@ -198,15 +219,31 @@ async def _cancel_elsewhere(
             await journal.write(
                 lambda store: amendments.amend(store, row.key, known, lambda _: stop)
             )
-        await view.wait(lambda: _is_over(view.state, work_id), timeout_s)
+        ownerless = await _wait_for_owner(services, row, view, work_id, timeout_s)
     if view.error is not None:
         raise view.error
-    if view.orphaned:
+    if ownerless:
         await journal.write(close_if_orphaned)
     seq = view.state.seq
     events = view.events + await journal.read(lambda store: store.events(row.key, seq))
     account = Account(replay(events), events)
     return await receipt(services, row.principal, account, work_id, already=already)
+
+
+async def _wait_for_owner(
+    services: Services, row: TurnRow, view: View, work_id: str | None, timeout_s: float
+) -> bool:
+    """True if the owner died first. A view would wait for a dispatched turn's next worker."""
+    give_up_at = time.monotonic() + timeout_s
+    while True:
+        left_s = give_up_at - time.monotonic()
+        await view.wait(lambda: _is_over(view.state, work_id), min(left_s, _OWNER_CHECK_S))
+        if view.orphaned or view.error or _is_over(view.state, work_id) or left_s <= _OWNER_CHECK_S:
+            return view.orphaned
+        with contextlib.suppress(JournalError):  # The view says so if that lasts.
+            latest = await services.journal.read(lambda store: store.turn(row.key))
+            if latest is not None and latest.unclaimed and work_id is None:
+                return True
 
 
 def _had_ended(view: View, work_id: str | None) -> bool:

@@ -1,24 +1,28 @@
-"""What a server needs of a runtime, beyond the methods that applications use."""
+"""What a server or a worker needs of a runtime, beyond the methods that applications use."""
 
 import asyncio
+import copy
+import inspect
 import logging
+import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pullcord.core import events as ev
+from pullcord.core.errors import UsageError
 from pullcord.core.events import Event
-from pullcord.core.outcomes import Status, StopReason
+from pullcord.core.outcomes import Status, StopReason, Urgency
 from pullcord.journal import Journal
+from pullcord.journal.served import Served
 from pullcord.runtime import amendments, opening
+from pullcord.runtime.agent import Agent
+from pullcord.runtime.dispatch import Outbox
 from pullcord.runtime.opening import NewTurn
 from pullcord.runtime.run import TurnRun
 from pullcord.runtime.runtime import Runtime
 from pullcord.runtime.turn import Turn
 from pullcord.turn.machine import RUNTIME
 from pullcord.work.stats import ToolStats
-
-if TYPE_CHECKING:
-    from pullcord.runtime.agent import Agent
 
 Observer = Callable[[TurnRun, Sequence[Event]], None]
 logger = logging.getLogger("pullcord")
@@ -28,8 +32,43 @@ async def journal_of(runtime: Runtime) -> Journal:
     return (await runtime._ready()).journal
 
 
-async def start(runtime: Runtime, agent: "Agent[Any]", new: NewTurn, deps: Any) -> Turn[Any]:
-    """Like `Runtime.start`, for a turn that is already checked."""
+def outbox_of(runtime: Runtime) -> Outbox | None:
+    return runtime._outbox
+
+
+def by_name(agents: object) -> dict[str, Agent[Any]]:
+    found: dict[str, Agent[Any]] = {}
+    for agent in agents if isinstance(agents, list | tuple) else [agents]:
+        if not isinstance(agent, Agent):
+            raise UsageError(f"Serve an Agent or a list of them, not {type(agent).__name__}.")
+        if found.setdefault(agent.name, agent) is not agent:
+            raise UsageError(f"Two agents are named {agent.name!r}; rename one with name=.")
+    return found
+
+
+def as_asked(agent: Agent[Any], served: Served) -> Agent[Any]:
+    """The agent, with what the request set for this one turn."""
+    asked = copy.copy(agent)
+    if served.temperature is not None or served.max_output_tokens is not None:
+        asked.model = agent.model._tuned(served.temperature, served.max_output_tokens)
+    if extra := served.instructions:
+
+        async def instructions(deps: Any) -> str:
+            own = agent.instructions(deps) if callable(agent.instructions) else agent.instructions
+            text = await own if inspect.isawaitable(own) else own
+            return "\n\n".join(filter(None, (text, extra)))
+
+        asked.instructions = instructions
+    return asked
+
+
+async def deps_of(factory: Callable[[str], Any] | None, principal: str) -> Any:
+    deps = factory(principal) if factory else None
+    return await deps if inspect.isawaitable(deps) else deps
+
+
+async def start(runtime: Runtime, agent: Agent[Any], new: NewTurn, deps: Any) -> Turn[Any]:
+    """Like `Runtime.start`, for a turn that is already checked and is to run here."""
     run = await opening.open_new(await runtime._setup(agent, deps, None), new)
     return Turn(run.services, run.row, new.principal, run)
 
@@ -67,10 +106,13 @@ def released(turn: Turn[Any]) -> asyncio.Future[None]:
     return _run_of(turn).task
 
 
-def signal(turn: Turn[Any], reason: StopReason) -> None:
-    """Stop a turn of this runtime, without waiting."""
-    stop = ev.StopRequested(reason=reason, requester=turn.principal)
-    _run_of(turn).driver.stop(shutdown_request() if reason is StopReason.SHUTDOWN else stop)
+def signal(turn: Turn[Any], reason: StopReason, *, grace: bool = True) -> None:
+    """Stop a turn, without waiting."""
+    requester = RUNTIME if reason is StopReason.SHUTDOWN else turn.principal
+    urgency = Urgency.NOW if grace else Urgency.NO_GRACE
+    turn._stop(
+        ev.StopRequested(at=time.time(), reason=reason, requester=requester, urgency=urgency)
+    )
 
 
 def shutdown_request() -> ev.StopRequested:

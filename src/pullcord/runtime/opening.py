@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -73,7 +73,7 @@ async def open_new(setup: Setup, new: NewTurn) -> TurnRun:
     for run in list(setup.services.runs.values()):
         if run.driver.unstored and run.conversation == new.conversation:
             await run.driver.settled()  # It may be the journal's fault that it is still open.
-    return await _launch(setup, lambda store: _create(store, setup, new), None)
+    return await _launch(setup, lambda store: _create_here(store, setup, new), None)
 
 
 async def open_orphan(setup: Setup, turn_id: str, who: Principal) -> TurnRun:
@@ -92,6 +92,22 @@ async def open_orphan(setup: Setup, turn_id: str, who: Principal) -> TurnRun:
     return await _launch(setup, take, None)
 
 
+async def open_dispatched(setup: Setup, known: TurnRow) -> TurnRun:
+    """Raises `Conflict` if it is not this worker's to run after all."""
+
+    def claim(store: Store) -> _Opened:
+        # The conversation is locked before the turn, as a new turn would do it.
+        turns = store.conversation(known.principal, known.conversation)
+        if (row := next((turn for turn in turns if turn.key == known.key), None)) is None:
+            raise not_found(known.id)
+        earlier = [turn for turn in turns if turn.key < row.key]
+        if not row.unclaimed or conversations.clear_the_way(store, earlier, row.principal):
+            raise Conflict(f"{row.id} is not waiting for a worker.")
+        return _take_over(store, setup, row, first=[ev.TurnStarted()], has_past=bool(earlier))
+
+    return await _launch(setup, claim, None)
+
+
 async def open_child(
     setup: Setup, parent: TurnRun, call_id: str, prompt: UserMessage, budget: Budget
 ) -> TurnRun:
@@ -102,7 +118,7 @@ async def open_child(
         for row in store.find(id, principal):
             return _take_over(store, setup, row)
         new = NewTurn(id=id, principal=principal, conversation=id, prompt=prompt, budget=budget)
-        return _create(store, setup, new)
+        return _create_here(store, setup, new)
 
     return await _launch(setup, create_or_take, parent)
 
@@ -137,8 +153,14 @@ async def _launch(
     return run
 
 
-def _create(store: Store, setup: Setup, new: NewTurn) -> _Opened:
-    services, agent = setup.services, setup.agent
+def _create_here(store: Store, setup: Setup, new: NewTurn) -> _Opened:
+    return create(store, setup.services, setup.agent, new, setup.services.journal.owner.id)
+
+
+def create(
+    store: Store, services: Services, agent: "Agent[Any]", new: NewTurn, owner: str | None
+) -> _Opened:
+    """With no owner the turn stays queued, for whoever claims it to start."""
     if store.find(new.id, new.principal):
         raise Conflict(f"There is already a turn with the id {new.id!r}.")
     earlier = store.conversation(new.principal, new.conversation)
@@ -149,7 +171,7 @@ def _create(store: Store, setup: Setup, new: NewTurn) -> _Opened:
     first: list[Event] = []
     if stop := store.take_early_stop(new.principal, new.id):
         first = [stop]
-    elif not _make_room(store, earlier, new):
+    elif not _make_room(store, earlier, new) and owner is not None:
         first = [ev.TurnStarted()]
     created = ev.TurnCreated(
         seq=1,
@@ -168,12 +190,17 @@ def _create(store: Store, setup: Setup, new: NewTurn) -> _Opened:
     )
     noted = machine.note(replay([created]), first, store.now())
     events = [created, *noted.events]
-    owner = services.journal.owner.id
     key = store.create(new.principal, new.id, new.conversation, agent.name, owner)
-    store.append(key, 1, 0, events, summarize(noted.state))
+    store.append(key, 0 if owner is None else 1, 0, events, summarize(noted.state))
     if new.on_stored is not None:
         new.on_stored(store, key)
     return amendments.current(store, key, new.id), events, bool(earlier)
+
+
+def ahead_of(store: Store, row: TurnRow) -> bool:
+    """Whether an earlier turn of its conversation has yet to end."""
+    turns = store.conversation(row.principal, row.conversation)
+    return any(turn.key < row.key and not turn.status.ended for turn in turns)
 
 
 def _make_room(store: Store, earlier: list[TurnRow], new: NewTurn) -> list[TurnRow]:
@@ -182,7 +209,7 @@ def _make_room(store: Store, earlier: list[TurnRow], new: NewTurn) -> list[TurnR
     if ahead and new.if_busy == "refuse":
         raise Busy(
             f"The conversation {new.conversation!r} is busy with {ahead[0].id}; wait for it "
-            "or cancel it. From Python, you can also pass if_busy='queue' or 'supersede'."
+            "or cancel it. Or pass if_busy (--if-busy) 'queue' or 'supersede'."
         )
     if new.if_busy == "supersede":
         stop = ev.StopRequested(reason=StopReason.SUPERSEDED, requester=new.principal)
@@ -193,8 +220,11 @@ def _make_room(store: Store, earlier: list[TurnRow], new: NewTurn) -> list[TurnR
     return ahead
 
 
-def _take_over(store: Store, setup: Setup, row: TurnRow) -> _Opened:
-    if row.summary.active and not row.orphaned:
+def _take_over(
+    store: Store, setup: Setup, row: TurnRow, *, first: Sequence[Event] = (), has_past: bool = True
+) -> _Opened:
+    """`first` is what happens to a turn that has never had an owner."""
+    if row.summary.active and not row.ownerless:
         raise Conflict(f"{row.id} is being run by {row.owner}, which is alive.")
     if row.agent != setup.agent.name:
         raise UsageError(f"{row.id} belongs to the agent {row.agent!r}, not {setup.agent.name!r}.")
@@ -205,7 +235,8 @@ def _take_over(store: Store, setup: Setup, row: TurnRow) -> _Opened:
 
     events = store.events(row.key)
     state = replay(events)
-    noted = machine.note(state, takeover_facts(state, may_rerun), store.now())
+    facts = takeover_facts(state, may_rerun) if row.epoch else first
+    noted = machine.note(state, facts, store.now())
     store.take_over(row.key, setup.services.journal.owner.id)
     store.append(row.key, row.epoch + 1, row.seq, noted.events, summarize(noted.state))
-    return amendments.current(store, row.key, row.id), [*events, *noted.events], True
+    return amendments.current(store, row.key, row.id), [*events, *noted.events], has_past

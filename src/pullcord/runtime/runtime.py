@@ -17,6 +17,7 @@ from pullcord.models import Clock, ModelClient
 from pullcord.runtime import closing, control, housekeeping, listing, opening, sampling
 from pullcord.runtime.approvals import Approve, Approver
 from pullcord.runtime.cancel_source import CancelSource, label, prove_live
+from pullcord.runtime.dispatch import Dispatcher, Outbox, check_travels
 from pullcord.runtime.housekeeping import Conversation
 from pullcord.runtime.listing import Stats
 from pullcord.runtime.opening import IfBusy, NewTurn
@@ -27,11 +28,15 @@ from pullcord.runtime.turn import Output, Turn
 from pullcord.runtime.waiting import outlast
 from pullcord.tools.plugins import PluginHost
 from pullcord.turn.imported import History, Prompt, as_history, as_user_message
+from pullcord.work.cancel import current_signal
 from pullcord.work.executor import Executor
 
 if TYPE_CHECKING:
     from pullcord.runtime.agent import Agent
 
+LEASE_S = 10.0
+DISPATCHED_LEASE_S = 6.0
+"""It bounds the wait for a handover from another machine, where no pid proves a death."""
 logger = logging.getLogger("pullcord")
 
 
@@ -59,9 +64,10 @@ class Runtime:
         profile: Literal["strict", "permissive"] = "strict",
         cancel_source: CancelSource | None = None,
         require_live_cancel: bool = False,
-        lease: float = 10.0,
+        lease: float | None = None,
         close_timeout: float = 2.0,
         clock: Clock | None = None,
+        dispatcher: Dispatcher | None = None,
     ) -> None:
         if isinstance(require_approval, str):
             require_approval = [require_approval]
@@ -74,6 +80,8 @@ class Runtime:
         )
         if not isinstance(plugins, Mapping):
             plugins = {name: {} for name in ([plugins] if isinstance(plugins, str) else plugins)}
+        if lease is None:
+            lease = LEASE_S if dispatcher is None else DISPATCHED_LEASE_S
         location = default_location() if journal is None else os.fspath(journal)
         executor = self._executor(max_calls, max_waiting, slot_classes)
         self._services = Services(
@@ -83,6 +91,7 @@ class Runtime:
             models=ModelClient(clock, runtime=self),
             plugins=PluginHost(executor, plugins),
         )
+        self._outbox = None if dispatcher is None else Outbox(self._services, dispatcher)
         self._require_live_cancel = require_live_cancel
         self._close_timeout_s = _seconds("close_timeout", close_timeout, zero=True)
         self._opening: asyncio.Task[None] | None = None
@@ -134,6 +143,7 @@ class Runtime:
         """Store a new turn and set it going. Cancelling this call stops the turn, if it exists.
 
         Without `approve`, a call that needs approval waits for `approve` or `reject`.
+        With a `dispatcher` a worker runs it, unless a tool starts it; closing does not stop it.
         """
         messages, system = as_history(history or ())
         if conversation is None:
@@ -148,6 +158,10 @@ class Runtime:
             system=system,
             if_busy=_one_of("if_busy", if_busy, get_args(IfBusy)),
         )
+        if self._outbox is not None and current_signal.get() is None:
+            check_travels(deps, approve)
+            await self._ready()
+            return await self._outbox.start(_check_agent(agent), new, unattended=bool(approve))
         run = await opening.open_new(await self._setup(agent, deps, approve), new)
         return Turn(self._services, run.row, principal, run)
 
@@ -311,6 +325,8 @@ class Runtime:
                 raise
             except Exception as error:  # One plugin's failure spares the others.
                 logger.error("%s", error)
+        if self._outbox is not None:
+            self._outbox.open()
 
     async def _setup(self, agent: "Agent[Any]", deps: Any, approve: Approve | None) -> Setup:
         if approve is not None and not callable(approve):
@@ -325,6 +341,8 @@ class Runtime:
             task.cancel()
         survivors = await closing.stop_everything(self._services, self._close_timeout_s)
         await asyncio.gather(*helpers, return_exceptions=True)
+        if self._outbox is not None:
+            await self._outbox.close()
         await self._close_executor()
         await closing.close_journal(self._services, survivors)
         return [closing.as_work(job) for job in survivors]

@@ -14,6 +14,7 @@ from pullcord.core.reports import Receipt, Work
 from pullcord.core.usage import Usage
 from pullcord.journal import TurnRow
 from pullcord.runtime import control, conversations, feed, relay
+from pullcord.runtime.output import OutputType
 from pullcord.runtime.principals import Principal
 from pullcord.runtime.run import TurnRun
 from pullcord.runtime.services import Services
@@ -61,13 +62,18 @@ class Turn(Generic[Output]):
     """A turn that runs, or ran, in this process or another. Dropping the handle stops nothing."""
 
     def __init__(
-        self, services: Services, row: TurnRow, who: Principal, run: TurnRun | None = None
+        self,
+        services: Services,
+        row: TurnRow,
+        who: Principal,
+        run: TurnRun | None = None,
+        output: OutputType | None = None,
     ) -> None:
         self.id = row.id
         self.conversation = row.conversation
         self.principal = row.principal
         self._services, self._row, self._who, self._run = services, row, who, run
-        self._status = row.status
+        self._status, self._output_type = row.status, run.agent.output if run else output
 
     def __repr__(self) -> str:
         return f"<Turn {self.id} {self.status}>"
@@ -146,10 +152,14 @@ class Turn(Generic[Output]):
         return await self._result(view.state, view.events.copy(), view)
 
     def _signal(self, reason: StopReason, *, grace: bool = True) -> None:
-        """Stop a turn of this runtime without waiting."""
-        assert self._run is not None
-        stop = control.stop_request(self.id, self._who, reason, after_step=False, grace=grace)
-        self._run.driver.stop(stop)
+        """Stop the turn without waiting."""
+        self._stop(control.stop_request(self.id, self._who, reason, after_step=False, grace=grace))
+
+    def _stop(self, stop: ev.StopRequested) -> None:
+        if self._run is not None:
+            self._run.driver.stop(stop)
+        else:
+            control.signal_elsewhere(self._services, self._row, stop)
 
     async def _ended(self) -> None:
         async with self._view() as view:
@@ -205,8 +215,7 @@ class Turn(Generic[Output]):
         return known.inputs
 
     def _output(self, state: TurnState, text: str) -> Any:
-        output = self._run.agent.output if self._run else None
-        if output is None:
+        if (output := self._output_type) is None:
             return text
         return output.parse(text) if state.answered and state.failure is None else None
 

@@ -24,7 +24,7 @@ from pullcord.server.access import Access, Identify
 from pullcord.server.compatible import chat, repeats, responses
 from pullcord.server.guard import Guard, Limits
 from pullcord.server.replies import error_reply, json_reply, shutting_down
-from pullcord.server.service import Service, by_name
+from pullcord.server.service import Service
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -60,10 +60,12 @@ def create_app(
     if not isinstance(drain, int | float) or not 0 <= drain < 2**31:
         raise UsageError(f"drain= must be a number of seconds, not {drain!r:.80}.")
     limits, used = limits or Limits(), runtime or Runtime()
-    served, variants = by_name(agents), {}
+    if deps is not None and hosting.outbox_of(used) is not None:
+        raise UsageError("Workers run this runtime's turns, so give deps= to the Worker.")
+    served, variants = hosting.by_name(agents), {}
     if steward is not None:
         agent, variants["steward"] = stewardship.steward_variant(used, steward)
-        served = by_name([*served.values(), agent])
+        served = hosting.by_name([*served.values(), agent])
     service = Service(used, served, variants, deps=deps, max_turns=limits.turns)
     observers = [_tracing(None if otel is True else otel)] if otel else []
     access = Access(used, hosts=hosts, identify=identify)

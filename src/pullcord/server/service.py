@@ -1,20 +1,20 @@
 """The turns that one server answers for: starting them, resuming them, and leaving them."""
 
 import asyncio
-import copy
+import contextlib
 import dataclasses
-import inspect
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from pullcord.core.errors import Conflict, NotFound, PullcordError, UsageError
+from pullcord.core.errors import Conflict, NotFound, PullcordError
 from pullcord.core.outcomes import StopReason
 from pullcord.core.text import describe
 from pullcord.journal import Store, TurnRow
 from pullcord.journal.served import Served
 from pullcord.runtime import amendments, hosting
 from pullcord.runtime.agent import Agent
+from pullcord.runtime.dispatch import Outbox
 from pullcord.runtime.opening import NewTurn
 from pullcord.runtime.runtime import Runtime
 from pullcord.runtime.turn import Turn
@@ -25,12 +25,13 @@ from pullcord.server.replies import shutting_down
 SWEEP_EVERY_S = 2.0
 _OPENING_S = 1.0
 """How long a shutdown waits for a turn that is about to be stored."""
+_RECALL_S = 5.0
 logger = logging.getLogger("pullcord")
 
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
-    """How one served agent differs from the rest."""
+    """How one served agent differs from the rest. It runs here even if they are dispatched."""
 
     for_operators: Agent[Any]
     check_ready: Callable[[], Awaitable[None]]
@@ -52,6 +53,8 @@ class Service:
         self.draining = False
         self._deps, self._max_turns = deps, max_turns
         self._turns: dict[Turn[Any], Served] = {}
+        self._elsewhere: dict[Turn[Any], asyncio.Task[None]] = {}
+        """The foreground turns that workers run, each with the wait for its end."""
         self._starting: list[str] = []
         """The request digest of each turn that is being opened."""
         self._hurried = self._leaving = False
@@ -93,7 +96,9 @@ class Service:
             admitted = dataclasses.replace(new, on_stored=admit)
             self._starting.append(served.digest)
             try:
-                deps = await self._deps_of(new.principal)
+                if variant is None and (outbox := hosting.outbox_of(self.runtime)):
+                    return await self._dispatch(outbox, agent, admitted, served)
+                deps = await hosting.deps_of(self._deps, new.principal)
                 if self._leaving:
                     raise shutting_down()
                 turn = await hosting.start(
@@ -137,6 +142,7 @@ class Service:
         self._leaving = True
         await self._changes.until(lambda: not self._starting, _OPENING_S)
         leaving = [self._leave(turn, served) for turn, served in self._turns.items()]
+        leaving += [self._recall(turn, ended) for turn, ended in self._elsewhere.items()]
         for error in filter(None, await asyncio.gather(*leaving, return_exceptions=True)):
             logger.error("A turn could not be left in good order: %s", describe(error))
         resolve(self.closed)
@@ -145,6 +151,13 @@ class Service:
         await self._changes.until(lambda: not self._starting)
         for turn in list(self._turns):
             await hosting.wait_ended(turn)
+        if self._elsewhere:
+            await asyncio.wait(self._elsewhere.values())
+
+    async def _recall(self, turn: Turn[Any], ended: asyncio.Task[None]) -> None:
+        hosting.signal(turn, StopReason.SHUTDOWN)
+        await asyncio.wait([ended], timeout=_RECALL_S)  # The stop stands if its worker is slow.
+        ended.cancel()
 
     async def _leave(self, turn: Turn[Any], served: Served) -> None:
         if served.background and not turn.status.ended:
@@ -155,16 +168,28 @@ class Service:
 
     def _agent_for(self, name: str, served: Served) -> Agent[Any]:
         variant = self._variants.get(name) if served.operator else None
-        return _as_asked(variant.for_operators if variant else self.agents[name], served)
+        return hosting.as_asked(variant.for_operators if variant else self.agents[name], served)
 
     def _track(self, turn: Turn[Any], served: Served) -> Turn[Any]:
         self._turns[turn] = served
         hosting.released(turn).add_done_callback(lambda _: self._turns.pop(turn))
         return turn
 
-    async def _deps_of(self, principal: str) -> Any:
-        deps = self._deps(principal) if self._deps else None
-        return await deps if inspect.isawaitable(deps) else deps
+    async def _dispatch(
+        self, outbox: Outbox, agent: Agent[Any], new: NewTurn, served: Served
+    ) -> Turn[Any]:
+        """A background turn is the workers' from now on. A foreground one needs its client."""
+        if hosting.is_closed(self.runtime):
+            raise shutting_down()
+        turn = await outbox.start(agent, new, tied=not served.background)
+        if not served.background:
+            task = self._elsewhere[turn] = asyncio.create_task(self._follow(turn))
+            task.add_done_callback(lambda _: self._elsewhere.pop(turn))
+        return turn
+
+    async def _follow(self, turn: Turn[Any]) -> None:
+        with contextlib.suppress(PullcordError):
+            await hosting.wait_ended(turn)
 
     async def _keep_sweeping(self) -> None:
         # In a rolling deploy the old server leaves its turns after the new one has started.
@@ -190,7 +215,7 @@ class Service:
     async def _resume(self, row: TurnRow, served: Served) -> None:
         agent = self._agent_for(row.agent, served)
         try:
-            deps = await self._deps_of(row.principal)
+            deps = await hosting.deps_of(self._deps, row.principal)
             if self.draining:
                 return
             turn = await self.runtime.resume(agent, row.id, principal=row.principal, deps=deps)
@@ -205,16 +230,6 @@ class Service:
             self._track(turn, served)
 
 
-def by_name(agents: object) -> dict[str, Agent[Any]]:
-    found: dict[str, Agent[Any]] = {}
-    for agent in agents if isinstance(agents, list | tuple) else [agents]:
-        if not isinstance(agent, Agent):
-            raise UsageError(f"Serve an Agent or a list of them, not {type(agent).__name__}.")
-        if found.setdefault(agent.name, agent) is not agent:
-            raise UsageError(f"Two agents are named {agent.name!r}; rename one with name=.")
-    return found
-
-
 def _orphans(store: Store) -> list[tuple[TurnRow, Served]]:
     rows = [row for row in store.active(None) if row.orphaned and not row.status.ended]
     return [(row, served) for row in rows if (served := store.served.get(row.key))]
@@ -223,19 +238,3 @@ def _orphans(store: Store) -> list[tuple[TurnRow, Served]]:
 def _end(store: Store, row: TurnRow) -> None:
     if (latest := store.turn(row.key)) and latest.orphaned:
         amendments.end_orphan(store, latest, hosting.shutdown_request())
-
-
-def _as_asked(agent: Agent[Any], served: Served) -> Agent[Any]:
-    """The agent, with what the request set for this one turn."""
-    asked = copy.copy(agent)
-    if served.temperature is not None or served.max_output_tokens is not None:
-        asked.model = agent.model._tuned(served.temperature, served.max_output_tokens)
-    if extra := served.instructions:
-
-        async def instructions(deps: Any) -> str:
-            own = agent.instructions(deps) if callable(agent.instructions) else agent.instructions
-            text = await own if inspect.isawaitable(own) else own
-            return "\n\n".join(filter(None, (text, extra)))
-
-        asked.instructions = instructions
-    return asked

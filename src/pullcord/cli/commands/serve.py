@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from pullcord import config
-from pullcord.cli import options
+from pullcord.cli import options, temporal
 from pullcord.cli.agents import choose_agent, local_model
+from pullcord.cli.engines import join_as_node
 from pullcord.cli.runtimes import open_runtime
 from pullcord.cli.terminal.output import err
 from pullcord.config.settings import LOCAL
@@ -47,16 +48,21 @@ def serve(
         list[str] | None,
         Option("--allow-host", metavar="NAME", help="Answer to this name too. Repeatable."),
     ] = None,
-    drain: Annotated[
-        str | None, Option(metavar="TIME", help="How long turns get at shutdown. Default: 20s.")
-    ] = None,
+    drain: options.Drain = None,
     otel: Annotated[bool, Option("--otel", help="Make OpenTelemetry spans.")] = False,
+    address: temporal.Address = None,
+    namespace: temporal.Namespace = None,
+    task_queue: temporal.TaskQueue = None,
+    tls: temporal.Tls = None,
+    tls_ca: temporal.TlsCa = None,
+    tls_cert: temporal.TlsCert = None,
+    tls_key: temporal.TlsKey = None,
     model: options.Model = None,
     base_url: options.BaseUrl = None,
     journal: options.Journal = None,
 ) -> Coroutine[Any, Any, None]:
     """Serve agents over HTTP: those named, or else those of pullcord.toml."""
-    from pullcord import server, steward
+    from pullcord import server
     from pullcord.server import process
 
     file = config.load()
@@ -67,11 +73,22 @@ def serve(
         settings["drain"] = options.seconds("--drain", drain)
     if not 0 <= settings.setdefault("port", DEFAULT_PORT) < 2**16:
         raise UsageError("A port is a number from 0 to 65535.")
-    agents = _agents(settings.get("agents") or list(file.agents), file, model, base_url)
+    dispatcher = temporal.dispatcher(
+        file,
+        address=address,
+        namespace=namespace,
+        task_queue=task_queue,
+        tls=tls,
+        tls_ca=tls_ca,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+    )
+    references = settings.get("agents") or list(file.agents)
+    agents = served_agents(references, file, model, base_url, journal, run_here=dispatcher is None)
     steward_model = _steward_model(file, settings.get("steward_model"), agents)
 
     async def run() -> None:
-        async with open_runtime(journal, runs_agents=True) as runtime:
+        async with open_runtime(journal, runs_agents=True, dispatcher=dispatcher) as runtime:
             app = server.create_app(
                 agents,
                 runtime=runtime,
@@ -81,14 +98,12 @@ def serve(
                 drain=settings.get("drain", server.app.DRAIN_S),
                 otel=otel or settings.get("otel", False),
             )
-            wanted = [agent.model for agent in agents]
+            wanted = [agent.model for agent in agents if dispatcher is None]
             if steward_model is not None and file.steward.candidates:
                 wanted.append(steward_model)  # The bundled list waits to be asked: it downloads.
 
             async def on_ready(url: str) -> None:
-                for each in wanted:
-                    if isinstance(each, steward.LocalModel):
-                        await steward.start(runtime, each)
+                await join_as_node(runtime, file, wanted)
                 err(f"Serving {', '.join(agent.name for agent in agents)} on {url}")
 
             await process.serve(app, settings.get("host", "127.0.0.1"), settings["port"], on_ready)
@@ -106,15 +121,22 @@ def server_settings(file: config.Config) -> tuple[dict[str, Any], "Limits"]:
         return settings, Limits(**given)
 
 
-def _agents(
-    references: list[str], file: config.Config, model: str | None, base_url: str | None
+def served_agents(
+    references: list[str],
+    file: config.Config,
+    model: str | None,
+    base_url: str | None,
+    journal: str | None,
+    *,
+    run_here: bool = True,
 ) -> list[Agent[Any]]:
     if not references and not (model or file.model or os.environ.get("PULLCORD_MODEL")):
         raise UsageError("Name an agent as module:attribute, add one to pullcord.toml, or --model.")
     agents = []
     for reference in references or [None]:  # type: ignore[list-item]
-        agent = choose_agent(reference, model, base_url)
-        agent.model.check()
+        agent = choose_agent(reference, model, base_url, journal)
+        if run_here:  # Or else only the workers need the provider's key.
+            agent.model.check()
         if reference in file.agents:
             agent = copy.copy(agent)
             agent.name = reference

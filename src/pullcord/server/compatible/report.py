@@ -13,7 +13,13 @@ from pullcord.server.errors import ApiError
 from pullcord.server.shapes import TurnDetail, turn_detail
 from pullcord.server.visit import TURN_HEADER
 
-_OUR_FAULT = (ErrorKind.CRASHED, ErrorKind.JOURNAL, ErrorKind.INTERNAL, ErrorKind.HOOK)
+_OUR_FAULT = (
+    ErrorKind.CRASHED,
+    ErrorKind.NO_WORKER,
+    ErrorKind.JOURNAL,
+    ErrorKind.INTERNAL,
+    ErrorKind.HOOK,
+)
 _THE_TURNS_OWN = (ErrorKind.BUDGET, ErrorKind.LOOP, ErrorKind.REFUSED, ErrorKind.INVALID_OUTPUT)
 
 

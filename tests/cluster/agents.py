@@ -1,0 +1,45 @@
+"""The agents of the cluster's processes. Their tools leave evidence in files."""
+
+import asyncio
+import os
+from pathlib import Path
+
+from pullcord import Agent, Model, tool
+from pullcord.journal import owners
+from pullcord.tools import shell
+
+# Each process passes for a machine of its own, so only a lease can show that it has died.
+owners._machine = lambda: f"machine of {os.getpid()}"
+
+
+def note(path, word):
+    with open(path, "a") as file:
+        print(word, os.getpid(), file=file)
+
+
+async def effect(path: str, word: str) -> str:
+    note(path, word)
+    return word
+
+
+async def held(path: str, word: str) -> str:
+    """Runs until there is a file named after the word."""
+    note(path, word)
+    try:
+        while not Path(f"{path}.{word}").exists():
+            await asyncio.sleep(0.01)
+    except asyncio.CancelledError:
+        note(path, f"{word}-stopped")
+        raise
+    return word
+
+
+@tool(approval=True)
+async def guarded(path: str, word: str) -> str:
+    return await effect(path, word)
+
+
+model = Model("compatible:scripted", base_url=os.environ["CLUSTER_MODEL"])
+tools = [effect, held, guarded, shell(approval=False)]
+helper = Agent(model, name="helper", tools=tools)
+agent = Agent(model, name="agent", instructions="Own words.", tools=[*tools, helper])
