@@ -76,6 +76,7 @@ def python(source, *arguments, **options):
 
 @posix
 @pytest.mark.parametrize("before", ["nothing", "an empty file", "a dangling link"])
+@pytest.mark.sqlite
 async def test_the_file_and_its_side_files_are_private(tmp_path, before):
     real = path = tmp_path / "new" / "journal.db"
     umask = os.umask(0)
@@ -94,6 +95,7 @@ async def test_the_file_and_its_side_files_are_private(tmp_path, before):
     assert stat.S_IMODE(real.parent.stat().st_mode) == 0o700
 
 
+@pytest.mark.sqlite
 async def test_commits_are_durable_grouped_and_off_the_loop(journal, journal_path):
     def settings(store):
         pragmas = [f"PRAGMA {name}" for name in ("journal_mode", "synchronous")]
@@ -168,6 +170,7 @@ async def test_a_watcher_hears_of_another_connections_write(journal, journal_pat
         assert await soon(heard.get()) == [note(1)]
 
 
+@pytest.mark.sqlite
 def test_processes_that_race_to_create_the_file_and_to_append_lose_nothing(tmp_path):
     source = """
         import asyncio, os, sys
@@ -231,6 +234,7 @@ def make_corrupt(path):
     ],
     ids=["newer", "corrupt", "text", "foreign"],
 )
+@pytest.mark.sqlite
 async def test_a_file_that_cannot_be_used_gives_one_line_and_is_left_unchanged(
     journal_path, spoil, says
 ):
@@ -245,6 +249,7 @@ async def test_a_file_that_cannot_be_used_gives_one_line_and_is_left_unchanged(
     assert list(journal_path.parent.iterdir()) == [journal_path]
 
 
+@pytest.mark.sqlite
 async def test_a_path_that_is_no_file_is_explained(tmp_path):
     (tmp_path / "file").touch()
     for path in (tmp_path, tmp_path / "file" / "journal.db"):
@@ -256,6 +261,7 @@ async def test_a_path_that_is_no_file_is_explained(tmp_path):
     assert "secret" not in str(caught.value)
 
 
+@pytest.mark.sqlite
 async def test_a_locked_file_can_be_read_and_says_why_it_cannot_be_written(
     journal, journal_path, monkeypatch
 ):
@@ -281,6 +287,7 @@ async def test_a_damaged_event_is_named_and_an_unknown_one_is_carried(journal, j
 
 
 @posix
+@pytest.mark.sqlite
 def test_a_file_that_cannot_grow_says_so_and_keeps_what_was_acknowledged(journal_path):
     source = """
         import asyncio, itertools, resource, sys
@@ -306,6 +313,7 @@ def test_a_file_that_cannot_grow_says_so_and_keeps_what_was_acknowledged(journal
     assert len(turn_ids(journal_path)) == int(stored) > 0
 
 
+@pytest.mark.sqlite
 async def test_a_migration_is_all_or_nothing_runs_once_and_shuts_out_the_older_release(
     journal, journal_path, monkeypatch
 ):
@@ -354,6 +362,7 @@ async def test_closing_finishes_what_was_submitted_and_refuses_the_rest(journal,
 
 
 @posix
+@pytest.mark.sqlite
 def test_a_forked_child_is_refused_the_open_file_and_leaves_it_unharmed(tmp_path):
     source = """
         import asyncio, os, sys

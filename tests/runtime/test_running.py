@@ -208,6 +208,7 @@ async def test_a_turn_id_is_used_once(script, runtime):
         await agent.run("go", runtime=runtime, turn_id="job-1")
 
 
+@pytest.mark.sqlite
 async def test_a_wrong_key_fails_in_one_line_that_no_file_or_log_holds(script, tmp_path, caplog):
     key = "sk-very-secret-0123456789"
     model = script(HttpError(401, f"Incorrect API key provided: {key}"), "ok", api_key=key)

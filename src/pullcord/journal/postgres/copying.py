@@ -10,11 +10,9 @@ from pullcord.journal.postgres.address import Address
 from pullcord.journal.postgres.pool import Pool, Session
 from pullcord.journal.store import Store
 
-_OF_LIVE_PROCESSES = {"owners", "stewards", "workers", "relayed"}
-
 
 def copy_journal(path: str, url: str) -> dict[str, int]:
-    """All or nothing, and the file stays as it is. Returns how many rows each table had."""
+    """All or nothing, and the file keeps its contents. Returns how many rows each table had."""
     address = Address(url)
     with (
         contextlib.closing(Pool(address, lease_s=migrations.MIGRATION_S)) as pool,
@@ -32,7 +30,7 @@ def copy_journal(path: str, url: str) -> dict[str, int]:
 def _copy(source: sqlite3.Connection, target: Session, location: str) -> dict[str, int]:
     listing = "SELECT tablename FROM pg_tables WHERE schemaname = 'pullcord' ORDER BY 1"
     in_file = {name for (name,) in source.execute("SELECT name FROM sqlite_master")}
-    tables = [name for (name,) in target.script(listing) if name in in_file - _OF_LIVE_PROCESSES]
+    tables = [name for (name,) in target.script(listing) if name in in_file]
     migrations.begin_long(target)
     target.script(f"LOCK TABLE {', '.join(tables)}")
     counts = {}
