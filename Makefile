@@ -78,6 +78,24 @@ $(WEIGHTS): tests/real/make_model.py | $(UV)
 bench: $(READY)
 	@$(BIN)/python -m benchmarks $(ONLY)
 
+# Each peer has an environment of its own, so that none imports what another brought along.
+# `make bench-peers ARGS=--help` lists the options.
+PEER_NEEDS := benchmarks/peers/requirements
+PEERS := $(patsubst $(PEER_NEEDS)/%.in,.tools/peers/%/.ready,$(wildcard $(PEER_NEEDS)/*.in))
+
+.PHONY: bench-peers pin-peers
+bench-peers: $(READY) $(PEERS)
+	@$(BIN)/python -m benchmarks.peers $(ARGS)
+
+.tools/peers/%/.ready: $(PEER_NEEDS)/%.in $(PEER_NEEDS)/pins.txt | $(READY)
+	$(UV) venv --quiet --clear --python $(BIN)/python $(@D)
+	$(UV) pip install --quiet --compile-bytecode --python $(@D) -r $< -c $(PEER_NEEDS)/pins.txt
+	@touch $@
+
+pin-peers: | $(UV)
+	$(UV) pip compile --quiet --upgrade --universal --python-version 3.11 --no-header --no-annotate \
+		$(PEER_NEEDS)/*.in -o $(PEER_NEEDS)/pins.txt
+
 .PHONY: test-install docs
 
 test-install: $(READY)

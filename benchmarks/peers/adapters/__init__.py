@@ -1,0 +1,1 @@
+"""One module for each framework. Each imports only what its options need."""
