@@ -1,6 +1,8 @@
 import pytest
 from playwright.sync_api import expect
 
+from pullcord.steward import Node, State, StewardStatus
+from pullcord.steward.reports import encode
 from tests.steward.support import Engines
 
 pytestmark = pytest.mark.browser
@@ -25,3 +27,22 @@ def test_the_panel_follows_the_stewards_health(console, page, server):
     expect(panel.locator("dt:text-is('Replacements') + dd")).to_have_text("1")
     expect(panel).to_contain_text("Setbacks (1)")
     expect(panel.locator(".badge")).to_have_text("ready")
+
+
+def test_the_panel_shows_a_clusters_nodes(console, page):
+    nodes = (
+        Node(owner="api:7", memory_gb=2, skipped={"m": "it needs 6 GB"}),
+        Node(owner="gpu:9", holds=True, engines=("llamacpp", "vllm"), memory_gb=64.5),
+    )
+    status = StewardStatus(name="m", state=State.READY, owner="gpu:9", nodes=nodes, updated_at=1)
+    page.route("**/v1/steward", lambda route: route.fulfill(body=encode({"data": [status]})))
+    panel = page.locator("#steward")
+    expect(panel.locator("dt:text-is('Held by') + dd")).to_have_text("gpu:9")
+    panel.get_by_text("Nodes (2)").click()
+    expect(panel.locator(".more dd p")).to_have_text(
+        [
+            "Can serve nothing · no engine · 2 GB",
+            "m: it needs 6 GB",
+            "Holds it · llamacpp, vllm · 64.5 GB",
+        ]
+    )

@@ -9,6 +9,7 @@ Files in the folder that ENGINE_FOLDER names direct it, and it reports there in 
     error     turns get a 500, once       mute      never listen
     falter    one empty reply, then silent
     hog       a turn drips, and canaries queue behind it
+    blab      turns get a 400 that quotes the key, in two pieces
 """
 
 import json
@@ -71,6 +72,11 @@ class Handler(BaseHTTPRequestHandler):
         if not canary and mode() == "error":
             (FOLDER / f"{NAME}.mode").unlink()
             return self.begin(500)
+        if not canary and mode() == "blab":
+            self.begin(400)
+            self.wfile.write(f'{{"error": {{"message": "no use for {KEY[:20]}'.encode())
+            time.sleep(0.2)
+            return self.wfile.write(f'{KEY[20:]} here"}}}}'.encode())
         if mode() == "hog" and not canary:
             HOGGED.set()
         while canary and HOGGED.is_set() and mode() == "hog":

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from pullcord.journal import Store
+from pullcord.runtime.hosting import journal_of
 from pullcord.runtime.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -13,16 +14,19 @@ if TYPE_CHECKING:
 
 
 async def join_as_node(runtime: Runtime, file: "Config", models: Iterable["Model"]) -> None:
-    """Place those of `models` that are local."""
+    """Place those of `models` that are local. In a cluster, also offer to serve the file's."""
     from pullcord.steward import LocalModel, control
 
     local = [each for each in models if isinstance(each, LocalModel)]
     for each in local:
         await control.start(runtime, each)
+    spare = LocalModel.from_config(file)
+    if file.steward.enabled and all(each.name != spare.name for each in local):
+        await control.offer(runtime, spare)
 
 
 async def running_engines(runtime: Runtime) -> list["StewardStatus"]:
-    rows = await (await runtime._ready()).journal.read(Store.stewards)
+    rows = await (await journal_of(runtime)).read(Store.stewards)
     if not any(row.owner for row in rows):
         return []
     from pullcord.steward.control import every_status  # It is slow to import.

@@ -1,5 +1,6 @@
 """Models whose server the runtime itself keeps, so that the address is found for each attempt."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, Protocol
@@ -18,6 +19,10 @@ class Unavailable(Exception):
     """There is no server, and waiting longer is no use. The message says why."""
 
 
+class UnseenCancel(asyncio.CancelledError):
+    """The call was cancelled, but nobody saw the connection to its server close."""
+
+
 class Visit(Protocol):
     """One attempt's claim on one server."""
 
@@ -27,6 +32,12 @@ class Visit(Protocol):
 
     def begin(self, attempt: Attempt) -> None:
         """From here the host may watch the attempt's progress, and cut it off."""
+
+    async def see_closed(self) -> None:
+        """After a cancelled attempt: wait briefly for another node to close its connection too.
+
+        Raises `UnseenCancel` if it does not.
+        """
 
     def leave(self) -> None: ...
 

@@ -1,5 +1,6 @@
 """The model calls of one turn, and the only place that decides to send a request again."""
 
+import asyncio
 import math
 import random
 from collections.abc import Awaitable, Callable
@@ -57,7 +58,8 @@ class ModelSession:
         """Get one reply, retrying, parking and falling back as needed.
 
         Raises `ModelError` when that gives up, and `ContextOverflow` at once. Cancelling the task
-        closes the connection or ends the wait, records the attempt in flight, and awaits nothing.
+        closes the connection or ends the wait, records the attempt in flight, and awaits nothing
+        but the word of a node that relays the request.
         """
         self._call = None
         self._routes = self._routes or await self._find_routes()
@@ -208,6 +210,9 @@ class _Call:
                 try:
                     wait.end()
                     result = await self._attempt(ladder)
+                except asyncio.CancelledError:
+                    await visit.see_closed()
+                    raise
                 finally:
                     visit.leave()
                 settled = isinstance(result, Reply) or not result.retry

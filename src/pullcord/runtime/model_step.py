@@ -11,6 +11,7 @@ from pullcord.core.events import Event, Failure, Finish
 from pullcord.core.messages import AssistantMessage, ToolCall
 from pullcord.core.model import Reply
 from pullcord.core.outcomes import Outcome, Urgency
+from pullcord.models.hosted import UnseenCancel
 from pullcord.runtime.hooks import HookDidNotPass
 from pullcord.runtime.points import Point
 from pullcord.turn.fold import calls_of
@@ -97,10 +98,12 @@ class ModelStep:
         self._asking = True
         try:
             return await run.session.ask(request, self)
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as cancel:
             if reply := run.session.whole():
                 return reply
             outcome = run.halted.reason.outcome if run.halted else Outcome.CANCELLED
+            if isinstance(cancel, UnseenCancel):
+                outcome = Outcome.UNKNOWN
         except ModelError as error:
             run.driver.record(ev.TurnFaulted(error=Failure(error.kind, str(error))))
             outcome = Outcome.FAILED

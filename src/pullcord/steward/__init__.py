@@ -5,13 +5,14 @@ from pullcord.steward.agent import steward_agent
 from pullcord.steward.control import placed_model, restart, set_preferences, start, status
 from pullcord.steward.defaults import DEFAULT_CANDIDATES
 from pullcord.steward.model import LocalModel
-from pullcord.steward.reports import State, StewardStatus
+from pullcord.steward.reports import Node, State, StewardStatus
 
 __all__ = [
     "DEFAULT_CANDIDATES",
     "Canary",
     "Candidate",
     "LocalModel",
+    "Node",
     "State",
     "StewardStatus",
     "placed_model",

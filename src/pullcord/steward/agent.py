@@ -10,6 +10,7 @@ from pullcord.core.events import Budget
 from pullcord.core.outcomes import WorkKind
 from pullcord.models import Model
 from pullcord.runtime.agent import Agent
+from pullcord.runtime.hosting import journal_of
 from pullcord.runtime.principals import Operator, Principal, scope_of
 from pullcord.runtime.runtime import Runtime
 from pullcord.steward import control, docs, evidence
@@ -104,7 +105,7 @@ class _Tools:
 
     async def recent_failures(self, ctx: ToolContext) -> str:
         """List the latest turns that failed and calls that did not complete."""
-        journal, scope = (await self._runtime._ready()).journal, scope_of(self._who(ctx))
+        journal, scope = await journal_of(self._runtime), scope_of(self._who(ctx))
         lines = await journal.read(lambda store: evidence.failures(store, scope))
         return report(lines, f"Nothing failed in the last {evidence.RECENT_TURNS} turns.")
 
@@ -128,7 +129,7 @@ class _Tools:
     async def doctor(self, ctx: ToolContext) -> str:
         """Check the journal, keys, engines and operating system."""
         self._require_operator(ctx)
-        findings = await examine(self._runtime.journal)
+        findings = await examine(self._runtime)
         lines = (f"{f.level} {f.area}: {f.message}. {f.remedy}".rstrip() for f in findings)
         return report(lines, "")
 

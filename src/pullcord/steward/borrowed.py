@@ -70,6 +70,8 @@ class _Visit:
     def begin(self, attempt: Attempt) -> None:
         self._reporter = asyncio.create_task(self._report_progress(attempt))
 
+    async def see_closed(self) -> None: ...
+
     def leave(self) -> None:
         if self._reporter is not None:
             self._reporter.cancel()

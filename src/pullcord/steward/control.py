@@ -4,33 +4,43 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-import msgspec
 from msgspec.structs import replace
 
 from pullcord.config.settings import LOCAL
 from pullcord.config.tables import nearest
-from pullcord.core.errors import Conflict, JournalError, UsageError
+from pullcord.core.errors import Conflict, UsageError
 from pullcord.journal import StewardRow, Store
 from pullcord.models import Model
+from pullcord.runtime.hosting import journal_of
 from pullcord.steward import keys
 from pullcord.steward.keeper import Keeper
 from pullcord.steward.model import LocalModel
-from pullcord.steward.reports import Orders, State, StewardStatus
+from pullcord.steward.nodes.host import NodeHost
+from pullcord.steward.nodes.roll import Roll, rolls
+from pullcord.steward.reports import Orders, State, StewardStatus, decode, encode
 
 if TYPE_CHECKING:
     from pullcord.runtime.runtime import Runtime
 
 
 async def start(runtime: "Runtime", model: LocalModel) -> None:
-    """Begin placing `model` now, not at its first use. It returns once `status` shows that."""
-    keeper = (await runtime._ready()).models.host(model)
-    assert isinstance(keeper, Keeper)
-    keeper.start()
-    await keeper.board.first_stored()
+    """Begin placing `model` now, not at its first use. It returns once `status` shows that.
+
+    In a cluster, this makes the runtime a node, and the model is placed on one that can serve it.
+    """
+    host = (await runtime._ready()).models.host(model)
+    assert isinstance(host, Keeper | NodeHost)
+    await host.start()
+
+
+async def offer(runtime: "Runtime", model: LocalModel) -> None:
+    """In a cluster, make the runtime a node that may serve `model` once another needs it."""
+    if isinstance(host := (await runtime._ready()).models.host(model), NodeHost):
+        await host.start(asked=False)
 
 
 async def status(runtime: "Runtime", name: str = LOCAL) -> StewardStatus:
-    """The steward of that name: this runtime's, or else any process's.
+    """The steward of that name: the cluster's, this runtime's, or else any process's.
 
     It is `disabled` if no live runtime keeps it, with the history of the last one that did.
     """
@@ -40,9 +50,11 @@ async def status(runtime: "Runtime", name: str = LOCAL) -> StewardStatus:
 
 
 async def every_status(runtime: "Runtime") -> list[StewardStatus]:
-    """This runtime's first, then those of other live ones, then the dead."""
-    journal = (await runtime._ready()).journal
+    """A cluster's; or else this runtime's, then those of other live ones, then the dead."""
+    journal = await journal_of(runtime)
     rows = await journal.read(Store.stewards)
+    if journal.shared:
+        return [roll.status() for roll in rolls(rows)]
     rows.sort(
         key=lambda row: (row.owner is None, not row.owner or row.owner.id != journal.owner.id)
     )
@@ -55,7 +67,8 @@ async def set_preferences(
     """Choose, by name and in order, among the candidates that the steward was given.
 
     Leaving out the placed one replaces it, an empty list disables the steward, and None goes back
-    to the whole list. It holds until the file's list is edited or the steward's runtime closes.
+    to the whole list. It holds until the file's list is edited or the steward's runtime closes,
+    which in a cluster means the last of its nodes.
     Raises `Conflict` if no live runtime keeps the steward.
     """
     if isinstance(candidates, str) or not all(isinstance(each, str) for each in candidates or ()):
@@ -93,12 +106,10 @@ async def placed_model(runtime: "Runtime", name: str = LOCAL) -> Model | None:
 
     It is an ordinary model at a fixed address, so it does not follow a replacement.
     """
-    journal = (await runtime._ready()).journal
-    for row in await journal.read(Store.stewards):
-        if row.name != name or row.owner is None or row.owner.machine != journal.owner.machine:
-            continue
-        report = _status_of(row)
-        if report.state is State.READY and (at := report.placed) and at.model:
+    machine = (await journal_of(runtime)).owner.machine
+    for report in await every_status(runtime):
+        at = report.placed if report.name == name and report.state is State.READY else None
+        if at and at.model and at.machine in (None, machine):
             if not (key := await asyncio.to_thread(keys.read, at)):
                 continue
             return Model(at.model, base_url=at.base_url, api_key=key, context_window=at.context)
@@ -108,27 +119,25 @@ async def placed_model(runtime: "Runtime", name: str = LOCAL) -> Model | None:
 async def _order(
     runtime: "Runtime", name: str, change: Callable[[Orders, tuple[str, ...]], Orders]
 ) -> None:
-    def write(store: Store) -> None:
-        rows = [row for row in store.stewards() if row.name == name and row.owner]
-        if not rows:
-            raise Conflict(f"No live runtime keeps the model {name!r}, so there is none to direct.")
-        for row in rows:
-            orders = change(
-                msgspec.json.decode(row.orders, type=Orders), _status_of(row).candidates
-            )
-            store.put_orders(row.id, msgspec.json.encode(orders).decode())
+    journal = await journal_of(runtime)
 
-    await (await runtime._ready()).journal.write(write)
+    def write(store: Store) -> None:
+        rows = store.stewards()
+        if journal.shared:
+            roll = Roll.of(rows, name)
+            kept = [(roll.seat, roll.status())] if roll.seat and roll.members else []
+        else:
+            kept = [(row, _status_of(row)) for row in rows if row.name == name and row.owner]
+        if not kept:
+            raise Conflict(f"No live runtime keeps the model {name!r}, so there is none to direct.")
+        for row, report in kept:
+            store.put_orders(row.id, encode(change(decode(row.orders, Orders), report.candidates)))
+
+    await journal.write(write)
 
 
 def _status_of(row: StewardRow) -> StewardStatus:
-    try:
-        report = msgspec.json.decode(row.report, type=StewardStatus)
-    except ValueError as error:
-        raise JournalError(
-            f"The journal has a steward's state that is unreadable ({error})."
-        ) from None
-    report = replace(report, updated_at=row.updated_at)
+    report = replace(decode(row.report, StewardStatus), updated_at=row.updated_at)
     if row.owner is not None:
         return replace(report, owner=str(row.owner))
     if report.state is State.DISABLED:

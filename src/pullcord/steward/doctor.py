@@ -1,4 +1,4 @@
-"""Checks of this installation. They send nothing over the network, and start no engine."""
+"""Checks of this installation. They start no engine, and connect to nothing but the journal."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import os
 import shutil
 import sqlite3
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,20 +19,23 @@ from pullcord.config import Config, ConfigError
 from pullcord.config.settings import LOCAL
 from pullcord.core.errors import JournalError, UsageError
 from pullcord.core.outcomes import Outcome, Status, WorkKind
+from pullcord.core.reports import Work
 from pullcord.core.text import one_line
-from pullcord.journal import default_location
+from pullcord.journal import Journal, Store, default_location
 from pullcord.journal.sqlite import MEMORY
 from pullcord.models.providers import PROVIDERS, variable
+from pullcord.runtime.hosting import journal_of
 from pullcord.runtime.principals import Operator
 from pullcord.runtime.runtime import Runtime
 from pullcord.steward.control import every_status
 from pullcord.steward.machine import survey
 from pullcord.steward.model import LocalModel
-from pullcord.steward.reports import State
+from pullcord.steward.reports import State, StewardStatus
 from pullcord.steward.servability import GET_LLAMACPP, PROGRAMS, Refusal, servability
 from pullcord.steward.sources import listed
 
 LOW_DISK_BYTES = 200 * 10**6
+MAX_SKEW_S = 2.0
 _ELSEWHERE = "set PULLCORD_JOURNAL to another path"
 
 
@@ -43,55 +47,88 @@ class Finding(Struct, frozen=True):
     """What to do. Every finding that is not `ok` has one."""
 
 
-async def examine(journal: str | None = None) -> list[Finding]:
-    """A cancel returns at once; the checks only read."""
-    location = journal or default_location()
-    return [
-        *await _journal(location),
-        *await asyncio.to_thread(lambda: [*_settings(), *guarantees(sys.platform)]),
-    ]
+async def examine(journal: Runtime | str | None = None) -> list[Finding]:
+    """A cancel returns at once; the checks only read.
+
+    An open runtime stands for its journal, whose location alone would lack a password.
+    """
+    found, stewards = await _journal(journal or default_location())
+    elsewhere = any(node.can_serve for each in stewards for node in each.nodes)
+    local = await asyncio.to_thread(lambda: list(_settings(served_elsewhere=elsewhere)))
+    return [*found, *_stewards(stewards), *local, *guarantees(sys.platform)]
 
 
-async def _journal(location: str) -> list[Finding]:
-    path = Path(os.path.abspath(os.path.expanduser(location)))
-    if location != MEMORY and "://" not in location and not os.path.exists(path):
-        folder = next(each for each in path.parents if os.path.exists(each))
-        if folder.is_dir() and os.access(folder, os.W_OK):
-            return [Finding("ok", "journal", f"there is none yet; the first turn makes {path}")]
-        return [Finding("problem", "journal", f"{path} cannot be made in {folder}", _ELSEWHERE)]
+async def _journal(journal: Runtime | str) -> tuple[list[Finding], list[StewardStatus]]:
+    if isinstance(journal, str) and (absent := _if_absent(journal)):
+        return [absent], []
     try:
-        async with Runtime(location) as runtime:
+        async with contextlib.AsyncExitStack() as stack:
+            runtime = journal
+            if isinstance(runtime, str):
+                runtime = await stack.enter_async_context(Runtime(runtime))
             work = await runtime.work(principal=Operator("doctor"))
-            stewards, location = await every_status(runtime), runtime.journal
+            stewards, opened = await every_status(runtime), await journal_of(runtime)
+            if opened.shared:
+                found = await _journal_database(opened)
+            else:
+                found = await asyncio.to_thread(lambda: list(_journal_file(opened.location)))
     except (JournalError, UsageError) as error:
         cause, _, remedy = str(error).rpartition("; ")
-        return [Finding("problem", "journal", cause or remedy, remedy if cause else _ELSEWHERE)]
-    if location == MEMORY:
-        return [Finding("warning", "journal", "it is in memory, so nothing is kept", _ELSEWHERE)]
-    found = await asyncio.to_thread(lambda: list(_journal_file(Path(location))))
+        return [Finding("problem", "journal", cause or remedy, remedy if cause else _ELSEWHERE)], []
+    return [*found, *_loose_ends(work)], stewards
+
+
+def _if_absent(location: str) -> Finding | None:
+    path = Path(os.path.abspath(os.path.expanduser(location)))
+    if location == MEMORY or "://" in location or os.path.exists(path):
+        return None
+    folder = next(each for each in path.parents if os.path.exists(each))
+    if folder.is_dir() and os.access(folder, os.W_OK):
+        return Finding("ok", "journal", f"there is none yet; the first turn makes {path}")
+    return Finding("problem", "journal", f"{path} cannot be made in {folder}", _ELSEWHERE)
+
+
+def _loose_ends(work: list[Work]) -> Iterator[Finding]:
     counts = Counter(item.outcome or item.status for item in work if item.kind is WorkKind.TURN)
     if orphans := counts[Status.ORPHANED]:
         message = f"turns whose process died: {orphans}"
-        found.append(
-            Finding("warning", "journal", message, "see `pullcord ps`; resume or cancel them")
-        )
+        yield Finding("warning", "journal", message, "see `pullcord ps`; resume or cancel them")
     if abandoned := sum(item.outcome is Outcome.ABANDONED for item in work):
         message = f"calls that still run after their stop: {abandoned}"
         remedy = 'see `pullcord ps`; give a tool that blocks stop="kill"'
-        found.append(Finding("warning", "journal", message, remedy))
-    for each in (each for each in stewards if each.owner):
-        message = f"{each.name} is {each.state} in {each.owner}"
+        yield Finding("warning", "journal", message, remedy)
+
+
+def _stewards(stewards: list[StewardStatus]) -> Iterator[Finding]:
+    for each in (each for each in stewards if each.owner or each.nodes):
+        message = f"{each.name} is {each.state} in {each.owner or 'the cluster'}"
         if each.state in (State.DEGRADED, State.UNPLACEABLE):
-            found.append(Finding("problem", "steward", message, "see `pullcord steward status`"))
+            yield Finding("problem", "steward", message, "see `pullcord steward status`")
         else:
-            found.append(Finding("ok", "steward", message))
+            yield Finding("ok", "steward", message)
+        if each.owner and each.nodes and not any(n.can_serve and not n.holds for n in each.nodes):
+            message = f"no other node could take {each.name} over"
+            yield Finding("warning", "steward", message, "run a second node that has an engine")
+
+
+async def _journal_database(journal: Journal) -> list[Finding]:
+    began_at = time.time()
+    its_time = await journal.read(Store.now)
+    ended_at = time.time()
+    took_ms = (ended_at - began_at) * 1000
+    found = [Finding("ok", "journal", f"{journal.location} answers a read in {took_ms:.0f} ms")]
+    if (skew_s := max(began_at - its_time, its_time - ended_at)) > MAX_SKEW_S:
+        message = f"this machine's clock is {skew_s:.0f} s off the database's"
+        remedy = "synchronise them; leases do not depend on it, but deadlines and events' times do"
+        found.append(Finding("warning", "journal", message, remedy))
     return found
 
 
-def _journal_file(path: Path) -> Iterator[Finding]:
-    if not path.is_file():
-        yield Finding("ok", "journal", "it can be read")
+def _journal_file(location: str) -> Iterator[Finding]:
+    if location == MEMORY:
+        yield Finding("warning", "journal", "it is in memory, so nothing is kept", _ELSEWHERE)
         return
+    path = Path(location)
     try:
         with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
             (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
@@ -111,7 +148,7 @@ def _journal_file(path: Path) -> Iterator[Finding]:
         yield Finding("warning", "journal", message, "free some space, or run `pullcord prune`")
 
 
-def _settings() -> Iterator[Finding]:
+def _settings(*, served_elsewhere: bool) -> Iterator[Finding]:
     try:
         config = configuration.load()
     except ConfigError as error:
@@ -124,7 +161,8 @@ def _settings() -> Iterator[Finding]:
     named = [config.model, variable("PULLCORD_MODEL"), *(a.model for a in config.agents.values())]
     used = {name for name in (*named, *config.models) if name}
     yield from _keys(config, used)
-    yield from _engines(config, needed=LOCAL in used or config.steward.candidates is not None)
+    needed = LOCAL in used or config.steward.candidates is not None
+    yield from _engines(config, needed=needed, served_elsewhere=served_elsewhere)
 
 
 def _keys(config: Config, used: set[str]) -> Iterator[Finding]:
@@ -146,12 +184,15 @@ def _keys(config: Config, used: set[str]) -> Iterator[Finding]:
             yield Finding("problem", "keys", f"the model {name} cannot be used", str(error))
 
 
-def _engines(config: Config, *, needed: bool) -> Iterator[Finding]:
+def _engines(config: Config, *, needed: bool, served_elsewhere: bool) -> Iterator[Finding]:
     candidates = listed(config.steward) if config.steward.enabled else ()
     machine = survey(candidates)
     for engine, program in PROGRAMS.items():
         if program in machine.programs:
             yield Finding("ok", "engines", f"{engine} is at {machine.programs[program]}")
+    if served_elsewhere and all(isinstance(servability(c, machine), Refusal) for c in candidates):
+        yield Finding("ok", "engines", "this machine serves no local model; another node can")
+        return
     if not needed and not set(PROGRAMS.values()) & set(machine.programs):
         message = "llama.cpp is missing, so --model local will not work"
         yield Finding("warning", "engines", message, GET_LLAMACPP)

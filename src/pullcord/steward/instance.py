@@ -41,6 +41,7 @@ class Ground:
     supervisors: Supervisors
     client: ModelClient
     folder: str
+    machine: str
     canary: Callable[[], Canary]
     probed: Callable[[Probe], None]
     changed: Callable[[], None]
@@ -83,6 +84,7 @@ class Instance:
             engine=self._on.engine,
             since=self._since,
             pid=self._child.pid if self._child else None,
+            machine=self._ground.machine,
             context=model.context_window if model else self.candidate.context,
             failures=self.watch.health.failures if self.watch else 0,
             done_bytes=done,

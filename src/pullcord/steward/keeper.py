@@ -6,8 +6,10 @@ import logging
 import os
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from pullcord.config.cards import Candidate
@@ -21,7 +23,7 @@ from pullcord.steward.instance import Fate, Ground, Instance
 from pullcord.steward.machine import survey
 from pullcord.steward.placement import Decision, Record, by_reason, decide
 from pullcord.steward.reports import Orders, Probe, Setback, State, StewardStatus
-from pullcord.steward.servability import Machine
+from pullcord.steward.servability import Machine, engines_on
 from pullcord.steward.sources import Charter, FileSource, listed
 from pullcord.work.processes.supervisors import Supervisors
 
@@ -35,23 +37,38 @@ MAX_PROBES, MAX_SETBACKS = 20, 5
 logger = logging.getLogger("pullcord")
 
 
+class Outlook(Struct, frozen=True, kw_only=True):
+    """What a tick found, as far as the other nodes of a cluster need to know."""
+
+    engines: tuple[str, ...] = ()
+    memory_gb: float = 0
+    rank: tuple[int, int] | None = None
+    serial: int = 0
+
+
 class Keeper:
-    def __init__(self, charter: Charter, services: Services) -> None:
+    def __init__(
+        self, charter: Charter, services: Services, make_board: Callable[["Keeper"], Board]
+    ) -> None:
         self.instance: Instance | None = None
         self.changes = Changes()
         """Announced after every tick."""
         self.status = StewardStatus(name=charter.name, state=State.STARTING)
         self.hopeful = True
         """There is an instance, or there will soon be one."""
-        self.board = Board(services, charter.name, self._take_orders)
+        self.outlook = Outlook()
+        self.edits = 0
+        """How often the file's list has changed."""
+        self.board = make_board(self)
         self._source = FileSource(charter)
         self._ground = Ground(
             supervisors=services.executor.resource(Supervisors),
             client=services.models,
             folder=str(charter.file.parent) if charter.file else os.getcwd(),
+            machine=services.journal.owner.machine,
             canary=lambda: self._source.settings.canary,
             probed=self._note_probe,
-            changed=self._wake,
+            changed=self.wake,
         )
         self._listed = listed(charter.settings)
         self._chosen: tuple[str, ...] | None = None
@@ -66,13 +83,57 @@ class Keeper:
         self._woken = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
-    def start(self) -> None:
+    @property
+    def admits(self) -> bool:
+        instance = self.instance
+        ready = instance and instance.fate is None and instance.watch and instance.watch.admits
+        return bool(ready) and self.board.may_place
+
+    def begin(self) -> None:
         if self._task is None:
             self._task = asyncio.create_task(self._run(), name="pullcord steward")
 
+    async def start(self) -> None:
+        self.begin()
+        await self.board.first_stored()
+
     async def visit(self, model: "LocalModel", announce: Announce, *, alone: bool) -> Visit:
-        self.start()
+        self.begin()
         return await visits.wait_for_instance(self, model, announce, alone=alone)
+
+    def admit(self, model: "LocalModel") -> Visit | None:
+        if self.instance is None or self.instance.watch is None or not self.admits:
+            return None
+        return visits.InstanceVisit(self, self.instance, self.instance.watch, model)
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def take_orders(self, orders: Orders) -> None:
+        earlier, self._orders = self._orders, orders
+        if orders.serial != earlier.serial:
+            self._chosen = orders.preferences
+        if orders.restarts != earlier.restarts:
+            self._records = {}
+            if self.instance is not None:
+                self.instance.end(Fate.REMOVED, "an operator asked for a restart")
+        if watch := self.instance and self.instance.watch:
+            if orders.progress != earlier.progress:
+                watch.hear_of_progress(orders.progress[0])
+            if orders.doubts != earlier.doubts:
+                watch.doubt()
+        if orders != earlier:
+            self.wake()
+
+    def inherit(self, last: StewardStatus) -> None:
+        """Carry on the history of the node that held the model before."""
+        self._setbacks = deque(last.setbacks, MAX_SETBACKS)
+        self._replacements = last.replacements
+        if last.placed:
+            reason = f"its node {last.owner} died or stopped answering"
+            self._setbacks.append(
+                Setback(at=time.time(), candidate=last.placed.candidate, reason=reason)
+            )
 
     async def close(self) -> None:
         if self._task is None:
@@ -106,7 +167,7 @@ class Keeper:
             before = source.settings, source.error
             await asyncio.to_thread(source.poll)
             if (source.settings, source.error) != before:
-                self._wake()
+                self.wake()
 
     async def _keep_ticking(self) -> None:
         while True:
@@ -123,6 +184,9 @@ class Keeper:
                     await self._woken.wait()
 
     async def _tick(self) -> None:
+        if self.instance is not None and not self.board.may_place:
+            self.instance.end(Fate.REMOVED, "its node lost its lease")
+        serial = self._orders.serial
         self._refresh_list()
         if self.instance is not None and self.instance.task.done():
             self._bury(self.instance)
@@ -131,9 +195,15 @@ class Keeper:
         decision = decide(placed, self._wanted, machine, self._records, time.monotonic())
         if self.instance is not None and decision.remove:
             self.instance.end(Fate.REMOVED, decision.remove[0])
-        if decision.start is not None:
+        self.outlook = Outlook(
+            engines=engines_on(machine, self._listed),
+            memory_gb=machine.memory_gb,
+            rank=decision.rank,
+            serial=serial,
+        )
+        if decision.start is not None and self.board.may_place:
             self.instance = Instance(decision.start, self._ground)
-            self.instance.task.add_done_callback(lambda _: self._wake())
+            self.instance.task.add_done_callback(lambda _: self.wake())
         self._log_skips(decision)
         self.hopeful = decision.hopeful or self.instance is not None
         self._tell(self._describe(decision))
@@ -142,6 +212,7 @@ class Keeper:
         settings = self._source.settings
         if (now_listed := listed(settings)) != self._listed:
             self._listed, self._chosen = now_listed, None  # The later edit wins.
+            self.edits += 1
         by_name = {each.name: each for each in self._listed}
         names = by_name if self._chosen is None else self._chosen
         wanted = tuple(by_name[name] for name in names if name in by_name and settings.enabled)
@@ -152,22 +223,9 @@ class Keeper:
     async def _survey(self) -> Machine:
         stale = self._machine is None or time.monotonic() >= self._machine[1] + SURVEY_EVERY_S
         if self._machine is None or (stale and self.instance is None):
-            machine = await asyncio.to_thread(survey, self._wanted)
+            machine = await asyncio.to_thread(survey, self._listed)
             self._machine = machine, time.monotonic()
         return self._machine[0]
-
-    def _take_orders(self, orders: Orders) -> None:
-        earlier, self._orders = self._orders, orders
-        if orders.serial != earlier.serial:
-            self._chosen = orders.preferences
-        if orders.restarts != earlier.restarts:
-            self._records = {}
-            if self.instance is not None:
-                self.instance.end(Fate.REMOVED, "an operator asked for a restart")
-        if orders.progress != earlier.progress and self.instance and self.instance.watch:
-            self.instance.watch.hear_of_progress(orders.progress[0])
-        if orders != earlier:
-            self._wake()
 
     def _bury(self, instance: Instance) -> None:
         self.instance = None
@@ -192,10 +250,7 @@ class Keeper:
 
     def _note_probe(self, probe: Probe) -> None:
         self._probes.append(probe)
-        self._wake()
-
-    def _wake(self) -> None:
-        self._woken.set()
+        self.wake()
 
     def _log_skips(self, decision: Decision) -> None:
         for name, reason in decision.skipped.items():
@@ -214,6 +269,8 @@ class Keeper:
                 detail = f"{name} is degraded: {self._probes[-1].detail}"
             else:
                 detail = f"{name} is {state}"
+        elif decision.start is not None:  # It waits for its node's turn to hold the model.
+            state, detail = State.STARTING, f"{decision.start.candidate.name} is starting"
         elif not self._wanted:
             state = State.DISABLED
             detail = "its list is empty" if settings.enabled else "it is switched off"

@@ -31,6 +31,14 @@ def discard(placed: Placement) -> None:
             os.unlink(path)
 
 
+def discard_if_dead(placed: Placement, machine: str) -> None:
+    """A runtime that was killed has left its key's file. One that is only suspended needs it."""
+    import psutil
+
+    if placed.machine in (None, machine) and placed.pid and not psutil.pid_exists(placed.pid):
+        discard(placed)
+
+
 def _file(placed: Placement) -> Path | None:
     # The path may come from a journal that others write to, so it must name no other kind of file.
     path = Path(placed.key_file or "")

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from pullcord.config import Config
@@ -10,10 +11,13 @@ from pullcord.config.settings import LOCAL
 from pullcord.core.errors import UsageError
 from pullcord.models import Model
 from pullcord.models.hosted import HostedModel
+from pullcord.steward.board import OwnBoard
 from pullcord.steward.instance import Instance
 from pullcord.steward.keeper import Keeper
 from pullcord.steward.machine import survey
+from pullcord.steward.nodes.host import NodeHost
 from pullcord.steward.placement import by_reason, decide
+from pullcord.steward.reports import Placement
 from pullcord.steward.sources import Charter, listed
 
 if TYPE_CHECKING:
@@ -25,6 +29,8 @@ _CHOSEN_BY_THE_STEWARD = ("base_url", "api_key", "region", "project")
 
 class LocalModel(HostedModel):
     """It is placed on first use, shared by the runtime's turns, and ended with the runtime.
+
+    On a PostgreSQL journal, one node serves it to every runtime that uses the same `name`.
 
     A stop ends a turn's wait or generation at once, and leaves the engine to the other turns.
 
@@ -57,7 +63,7 @@ class LocalModel(HostedModel):
         self.max_wait = positive("max_wait", max_wait)
         self._charter = Charter(name, StewardSettings(candidates=cards, canary=canary or Canary()))
         self._settings = {key: value for key, value in settings.items() if key != "fallbacks"}
-        self._served: tuple[str, Model] | None = None
+        self._served: tuple[str | None, Model] | None = None
         """The instance that it used last, and its id. Runtimes on other threads may replace it."""
         super().__init__(name, **settings)
 
@@ -94,22 +100,29 @@ class LocalModel(HostedModel):
             why = by_reason(decision.skipped) or "Its list is empty, or it is switched off"
             raise UsageError(f"The model {self} cannot run here. {why}.")
 
-    def make_host(self, runtime: "Runtime") -> Keeper:
-        return Keeper(self._charter, runtime._services)
+    def make_host(self, runtime: "Runtime") -> Keeper | NodeHost:
+        services = runtime._services
+        if services.journal.shared:
+            return NodeHost(self._charter, services)
+        return Keeper(self._charter, services, partial(OwnBoard, services))
 
     def served_by(self, instance: Instance) -> Model:
         """The instance as an ordinary model, with this one's settings."""
-        if (served := self._served) is None or served[0] != instance.id:
-            assert instance.model is not None
-            windows = (self._context_window, instance.model.context_window)
-            found: dict[str, Any] = {
-                "base_url": instance.model.base_url,
-                "api_key": instance.key,
-                "context_window": min(filter(None, windows), default=None),
-            }
-            served = instance.id, Model(str(instance.model), **self._settings | found)
-            object.__setattr__(self, "_served", served)
-        return served[1]
+        if (served := self._served) is not None and served[0] == instance.id:
+            return served[1]
+        placed = instance.placement()
+        return self._serve(instance.id, placed, base_url=placed.base_url, api_key=instance.key)
+
+    def served_through(self, placed: Placement, base_url: str, headers: dict[str, str]) -> Model:
+        """Another node's instance, at the address that relays one request to it."""
+        return self._serve(None, placed, base_url=base_url, extra_headers=headers)
+
+    def _serve(self, instance_id: str | None, placed: Placement, **found: Any) -> Model:
+        windows = (self._context_window, placed.context)
+        found["context_window"] = min(filter(None, windows), default=None)
+        model = Model(placed.model or "", **self._settings | found)
+        object.__setattr__(self, "_served", (instance_id, model))
+        return model
 
     def _tuned(self, temperature: float | None, max_output_tokens: int | None) -> Model:
         twin = super()._tuned(temperature, max_output_tokens)

@@ -51,6 +51,8 @@ class Decision(Struct, frozen=True, kw_only=True):
     remove: dict[int, str] = {}
     """The instances to tear down, by their index, each with the reason."""
     start: Start | None = None
+    rank: tuple[int, int] | None = None
+    """Of `start`: its candidate's failed starts, and place on the list. The least is the best."""
     skipped: dict[str, str] = {}
     hopeful: bool = False
     """A start is coming that a turn should wait for."""
@@ -82,7 +84,7 @@ def decide(
         if index != kept
     }
     skipped, starts, hopeful = {}, [], False
-    for candidate in wanted:
+    for place, candidate in enumerate(wanted):
         verdict, record = servability(candidate, machine), records.get(candidate, Record())
         if isinstance(verdict, Refusal):
             skipped[candidate.name] = verdict.reason
@@ -90,10 +92,11 @@ def decide(
             skipped[candidate.name] = record.reason
             hopeful |= 0 < record.failed_starts < STARTS_WORTH_WAITING_FOR
         else:
-            starts.append((record.failed_starts, Start(candidate, verdict)))
+            starts.append(((record.failed_starts, place), Start(candidate, verdict)))
     # The fewest failures first, or two slow failures could take turns and starve a third.
-    first = min(starts, key=lambda each: each[0])[1] if starts and not placed else None
-    return Decision(remove=remove, start=first, skipped=skipped, hopeful=hopeful or bool(starts))
+    rank, first = min(starts) if starts and not placed else (None, None)
+    hopeful |= bool(starts)
+    return Decision(remove=remove, start=first, rank=rank, skipped=skipped, hopeful=hopeful)
 
 
 def by_reason(skipped: Mapping[str, str]) -> str:

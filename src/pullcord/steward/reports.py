@@ -1,9 +1,14 @@
 """What a steward tells everyone through the journal, and what operators tell it."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, TypeVar
 
+import msgspec
 from msgspec import Struct
+
+from pullcord.core.errors import JournalError
+
+_T = TypeVar("_T")
 
 
 class State(StrEnum):
@@ -38,6 +43,8 @@ class Placement(Struct, frozen=True, kw_only=True):
     engine: str
     since: float
     pid: int | None = None
+    machine: str | None = None
+    """Where `pid`, `base_url` and `key_file` mean something."""
     context: int | None = None
     failures: int = 0
     """Its failed probes in a row."""
@@ -57,6 +64,20 @@ class Setback(Struct, frozen=True, kw_only=True):
     reason: str
     log: tuple[str, ...] = ()
     """The engine's last lines."""
+
+
+class Node(Struct, frozen=True, kw_only=True):
+    """A live runtime of a cluster, and what it could do for one local model."""
+
+    owner: str
+    """Its process, as `host:pid`."""
+    holds: bool = False
+    """The model is its to serve now."""
+    engines: tuple[str, ...] = ()
+    memory_gb: float = 0
+    can_serve: tuple[str, ...] = ()
+    skipped: dict[str, str] = {}
+    """Why it cannot serve each of its other candidates."""
 
 
 class StewardStatus(Struct, frozen=True, kw_only=True):
@@ -79,6 +100,8 @@ class StewardStatus(Struct, frozen=True, kw_only=True):
     """Why the file's latest edit was ignored."""
     owner: str | None = None
     """The live process that keeps it, as `host:pid`."""
+    nodes: tuple[Node, ...] = ()
+    """Empty unless the journal is a cluster's."""
     updated_at: float | None = None
 
 
@@ -89,3 +112,18 @@ class Orders(Struct, frozen=True, kw_only=True):
     restarts: int = 0
     progress: tuple[str, int] = ("", 0)
     """The address at which another process last saw its request advance, and a count of those."""
+    doubts: int = 0
+    """Grows when another node's request fails, so that the instance is probed at once."""
+
+
+def encode(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def decode(text: str, kind: type[_T]) -> _T:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except ValueError as error:
+        raise JournalError(
+            f"The journal has a steward's state that is unreadable ({error})."
+        ) from None

@@ -1,6 +1,6 @@
 """Whether a candidate can be served on a machine. Pure: what the machine has is passed in."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
@@ -50,6 +50,13 @@ def servability(candidate: Candidate, machine: Machine) -> Servable | Refusal:
             f"it needs {candidate.memory_gb:g} GB of memory, and there are {machine.memory_gb:.1f}"
         )
     return usable
+
+
+def engines_on(machine: Machine, candidates: Iterable[Candidate]) -> tuple[str, ...]:
+    """Those that are installed. `command` is, if some candidate's program is."""
+    found = [engine for engine, program in PROGRAMS.items() if program in machine.programs]
+    runs = any(each.command and each.command[0] in machine.programs for each in candidates)
+    return (*found, "command") if runs else tuple(found)
 
 
 def program_of(candidate: Candidate, engine: str) -> str:

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from pullcord.core.events import AwaitingModel, DownloadProgress
 from pullcord.models.attempt import Attempt
-from pullcord.models.hosted import Announce, Unavailable
+from pullcord.models.hosted import Announce, Unavailable, Visit
+from pullcord.runtime.waiting import Changes
 from pullcord.steward.instance import Instance
-from pullcord.steward.reports import State
+from pullcord.steward.reports import State, StewardStatus
 from pullcord.steward.watch import Claim, Watch
 
 if TYPE_CHECKING:
@@ -17,6 +18,21 @@ if TYPE_CHECKING:
 
 QUIET_S = 0.25
 """A wait for a healthy instance's canary is not worth announcing."""
+_T = TypeVar("_T")
+
+
+class Venue(Protocol):
+    """Where a turn waits for an instance: a runtime's own keeper, or a cluster."""
+
+    changes: Changes
+
+    @property
+    def status(self) -> StewardStatus: ...
+
+    @property
+    def hopeful(self) -> bool: ...
+
+    def admit(self, model: "LocalModel") -> Visit | None: ...
 
 
 class InstanceVisit:
@@ -30,8 +46,11 @@ class InstanceVisit:
 
     def begin(self, attempt: Attempt) -> None:
         self._claim.attempt, self._claim.began_at = attempt, time.monotonic()
+        self._claim.patience_s = patience_s(attempt)
         if self._instance.fate is not None:
             attempt.cut_off(f"its engine was torn down: {self._instance.reason}")
+
+    async def see_closed(self) -> None: ...
 
     def leave(self) -> None:
         self._watch.release(self._claim)
@@ -44,35 +63,38 @@ class InstanceVisit:
         def judged() -> bool:
             return instance.fate is not None or watch.health.passes > passes
 
-        await _wait(self._keeper, self._local, announce, judged)
+        await wait(self._keeper, self._local, announce, judged)
         return instance.fate is not None
 
 
+def patience_s(attempt: Attempt) -> float:
+    route = attempt.route
+    return route.first_token_timeout_s if attempt.stream else route.model.unary_timeout
+
+
 async def wait_for_instance(
-    keeper: "Keeper", local: "LocalModel", announce: Announce, *, alone: bool
-) -> InstanceVisit:
-    def admitted() -> bool:
-        instance, status = keeper.instance, keeper.status
-        if instance and instance.fate is None and instance.watch and instance.watch.admits:
-            return True
+    venue: Venue, local: "LocalModel", announce: Announce, *, alone: bool
+) -> Visit:
+    def admitted() -> Visit | None:
+        if visit := venue.admit(local):
+            return visit
         # A start is worth waiting for even with a fallback at hand; a download or back-off is not.
+        status = venue.status
         slow = status.state in (State.DOWNLOADING, State.UNPLACEABLE)
-        if not keeper.hopeful or (slow and not alone):
+        if not venue.hopeful or (slow and not alone):
             raise Unavailable(f"The model {local} is {status.state}: {status.detail}.")
-        return False
+        return None
 
-    await _wait(keeper, local, announce, admitted)
-    assert keeper.instance is not None and keeper.instance.watch is not None
-    return InstanceVisit(keeper, keeper.instance, keeper.instance.watch, local)
+    return await wait(venue, local, announce, admitted)
 
 
-async def _wait(
-    keeper: "Keeper", local: "LocalModel", announce: Announce, done: Callable[[], bool]
-) -> None:
-    """Return with no suspension after `done()` was true."""
+async def wait(
+    venue: Venue, local: "LocalModel", announce: Announce, done: Callable[[], _T | None]
+) -> _T:
+    """Return the first true value of `done()`, with no suspension after it."""
     since, told, downloaded = time.monotonic(), "", None
-    while not done():
-        status, waited_s = keeper.status, time.monotonic() - since
+    while not (result := done()):
+        status, waited_s = venue.status, time.monotonic() - since
         if waited_s >= local.max_wait:
             raise Unavailable(
                 f"The model {local} was not ready within {local.max_wait:g} s (max_wait): "
@@ -80,11 +102,12 @@ async def _wait(
             )
         ready = status.state is State.READY
         detail = f"{status.detail}, and is being probed" if ready else status.detail
-        download = keeper.instance and keeper.instance.download
+        at = status.placed
+        download = (at.done_bytes or 0, at.total_bytes) if at and at.total_bytes else None
         if status.detail and detail != told and (not ready or waited_s >= QUIET_S):
             told = detail
             await announce(AwaitingModel(model=str(local), detail=detail))
-        elif download and download[1] and download != downloaded:
+        elif download and download != downloaded:
             # A download is finite, so time in which it advances does not count.
             since, downloaded = time.monotonic(), download
             done_bytes, total = download
@@ -92,4 +115,5 @@ async def _wait(
                 DownloadProgress(model=str(local), done_bytes=done_bytes, total_bytes=total)
             )
         else:
-            await keeper.changes.next(min(QUIET_S, local.max_wait - waited_s))
+            await venue.changes.next(min(QUIET_S, local.max_wait - waited_s))
+    return result

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 from pullcord.config.cards import Canary
 from pullcord.core.errors import ModelError
@@ -14,7 +14,6 @@ from pullcord.core.messages import Text, UserMessage
 from pullcord.core.model import ModelRequest, Purpose
 from pullcord.core.text import one_line
 from pullcord.models import Model, ModelClient
-from pullcord.models.attempt import Attempt
 from pullcord.runtime.waiting import Changes
 from pullcord.steward.reports import Probe, State
 from pullcord.steward.verdicts import Health, Request, judge_busy
@@ -26,12 +25,25 @@ CANARY_PROMPT = "Reply with the word OK."
 _CANARY = ModelRequest(messages=[UserMessage((Text(CANARY_PROMPT),))], max_output_tokens=8)
 
 
+class Watched(Protocol):
+    """An attempt of this runtime, or a request that it relays for another node."""
+
+    stream: bool
+
+    @property
+    def progress(self) -> tuple[int, bool]: ...
+
+    def cut_off(self, detail: str) -> None: ...
+
+
 @dataclass(eq=False)
 class Claim:
     """An attempt that is about to be sent, or is in flight."""
 
     began_at: float
-    attempt: Attempt | None = None
+    attempt: Watched | None = None
+    patience_s: float = math.inf
+    """How long it may show nothing, where the engine reports no progress."""
     seen: tuple[int, bool] = (0, False)
 
 
@@ -116,13 +128,8 @@ class Watch:
 
     def _request(self, claim: Claim) -> Request:
         attempt, (_, has_tokens), since = claim.attempt, claim.seen, self._busy_since
-        if attempt is None:
-            return Request(since, math.inf)  # The engine has not been sent it yet.
-        if not attempt.stream:
-            return Request(since, attempt.route.model.unary_timeout)
-        if has_tokens or self._model.provider == "llamacpp":
-            return Request(since, None)
-        return Request(since, attempt.route.first_token_timeout_s)
+        reports = attempt and attempt.stream and (has_tokens or self._model.provider == "llamacpp")
+        return Request(since, None if reports else claim.patience_s)
 
     async def _send_canary(self) -> Probe:
         began_at, deadline_s, heard = time.monotonic(), self._canary().deadline, _Listener()

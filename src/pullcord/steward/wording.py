@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from pullcord.steward.reports import StewardStatus
+from pullcord.steward.reports import Node, StewardStatus
 
 
 def status_lines(status: StewardStatus, *, probes: int = 5) -> Iterator[str]:
@@ -21,6 +21,10 @@ def status_lines(status: StewardStatus, *, probes: int = 5) -> Iterator[str]:
             f"since {ago(placed.since)}",
         ]
         yield f"  placed: {', '.join(str(fact) for fact in facts if fact)}"
+    for node in status.nodes:
+        yield f"  node {node_line(node)}"
+        for name, reason in () if node.holds else node.skipped.items():
+            yield f"    skips {name}: {reason}"
     if status.candidates:
         yield f"  preferences: {', '.join(status.preferences) or 'none'}"
     if status.config_error:
@@ -34,6 +38,11 @@ def status_lines(status: StewardStatus, *, probes: int = 5) -> Iterator[str]:
         yield f"  {setback.candidate} ended {ago(setback.at)}: {setback.reason}"
     for line in status.setbacks[-1].log if status.setbacks else ():
         yield f"    | {line}"
+
+
+def node_line(node: Node) -> str:
+    role = "holds it" if node.holds else f"can serve {', '.join(node.can_serve) or 'nothing'}"
+    return f"{node.owner}: {role}; {', '.join(node.engines) or 'no engine'}; {node.memory_gb:g} GB"
 
 
 def ago(at: float) -> str:

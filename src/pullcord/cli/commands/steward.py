@@ -16,7 +16,9 @@ from pullcord.cli.terminal.output import as_json, out
 from pullcord.cli.terminal.text import Span
 from pullcord.config.settings import LOCAL
 from pullcord.core.errors import UsageError
-from pullcord.steward import State, StewardStatus, control, steward_agent
+from pullcord.models import Model
+from pullcord.runtime.runtime import Runtime
+from pullcord.steward import LocalModel, State, control, steward_agent
 from pullcord.steward.borrowed import BorrowedModel
 from pullcord.steward.wording import status_lines
 
@@ -52,13 +54,8 @@ def ask(
 
     async def attend() -> int:
         async with attending(journal, yes=yes, wait=wait, json=json) as attendant:
-            runtime, name = attendant.runtime, model or configured_model(config.load()) or LOCAL
-            # Loading a second copy beside another process's could exhaust the memory.
-            borrows = model in (None, LOCAL) and base_url is None
-            placed = await control.placed_model(runtime) if borrows else None
-            if placed is None and name == LOCAL:
-                _refuse_second_copy(await control.status(runtime))
-            chosen = BorrowedModel(placed) if placed else choose_model(name, base_url)
+            runtime = attendant.runtime
+            chosen = await _model_to_ask(runtime, model, base_url)
             opening = runtime.start(
                 steward_agent(runtime, chosen),
                 question,
@@ -93,12 +90,22 @@ async def restart(name: Name = LOCAL, journal: options.Journal = None) -> None:
     out("The restart is ordered; `pullcord steward status` shows how it goes.")
 
 
-def _refuse_second_copy(other: StewardStatus) -> None:
-    if other.owner and other.placed:
+async def _model_to_ask(runtime: Runtime, model: str | None, base_url: str | None) -> Model:
+    name, kept = model or configured_model(config.load()) or LOCAL, await control.status(runtime)
+    if model in (None, LOCAL) and base_url is None:
+        able = any(node.can_serve for node in kept.nodes)
+        if able and (kept.state is State.READY or name == LOCAL):
+            # With no list, this command is never the one to hold the cluster's model.
+            return LocalModel([])
+        # Loading a second copy beside another process's could exhaust the memory.
+        if placed := await control.placed_model(runtime):
+            return BorrowedModel(placed)
+    if name == LOCAL and kept.owner and kept.placed:
         raise UsageError(
-            f"The local model is kept by {other.owner} and cannot be asked now ({other.detail}). "
+            f"The local model is kept by {kept.owner} and cannot be asked now ({kept.detail}). "
             "Pass --model, or see `pullcord steward status`."
         )
+    return choose_model(name, base_url, runtime.journal)
 
 
 steward = group(

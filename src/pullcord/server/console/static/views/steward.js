@@ -22,7 +22,7 @@ function localModel(steward) {
   // Anyone else is sent only the state, and the rest as blanks that must not pass for figures.
   if (!state.me.operator) return [headline, empty("An operator's key shows more.")];
   if (!steward.updated_at) return empty("No local model is kept here.");
-  const { placed, probes, setbacks } = steward;
+  const { placed, probes, setbacks, nodes } = steward;
   const [last, skipped] = [probes.at(-1), Object.entries(steward.skipped)];
   return [
     headline,
@@ -32,6 +32,7 @@ function localModel(steward) {
     steward.state === "downloading" && placed?.total_bytes > 0 && download(placed),
     probes.length > 0 && strip(probes.slice(-SHOWN_PROBES)),
     facts([
+      nodes.length > 0 && ["Held by", steward.owner ?? "no node"],
       placed && ["Model", placed.candidate],
       placed && ["Engine", `${placed.engine}, for ${age(now() - placed.since)}`],
       last && ["Last probe", `${probeText(last)}, ${ago(now() - last.at)}`],
@@ -39,6 +40,7 @@ function localModel(steward) {
       ["Replacements", count(steward.replacements)],
       steward.preferences.length > 0 && ["Preferences", steward.preferences.join(", ")],
     ]),
+    nodes.length > 0 && fold(`Nodes (${nodes.length})`, nodes.map(nodeRow)),
     skipped.length > 0 && fold(`Passed over (${skipped.length})`, skipped),
     setbacks.length > 0 &&
       fold(
@@ -50,6 +52,17 @@ function localModel(steward) {
             [each.reason, each.log.length > 0 && h("pre", {}, each.log.join("\n"))],
           ]),
       ),
+  ];
+}
+
+function nodeRow({ owner, holds, engines, memory_gb: memory, can_serve: servable, skipped }) {
+  const role = holds ? "Holds it" : `Can serve ${servable.join(", ") || "nothing"}`;
+  return [
+    owner,
+    [
+      h("p", {}, `${role} · ${engines.join(", ") || "no engine"} · ${memory} GB`),
+      !holds && Object.entries(skipped).map(([name, why]) => h("p", {}, `${name}: ${why}`)),
+    ],
   ];
 }
 

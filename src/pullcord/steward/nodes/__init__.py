@@ -1,0 +1,1 @@
+"""One steward for all the runtimes on a shared journal."""

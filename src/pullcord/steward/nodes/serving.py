@@ -1,0 +1,177 @@
+"""The holder's end of the relay: it puts other nodes' requests to its engine."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+
+from pullcord.journal import Store
+from pullcord.journal.relayed import Pending
+from pullcord.models.attempt import MAX_BODY_BYTES
+from pullcord.models.dialects.chat_reply import ChatReader
+from pullcord.models.draft import Draft
+from pullcord.models.sse import SseFramer
+from pullcord.steward.instance import Instance
+from pullcord.steward.keeper import Keeper
+from pullcord.steward.nodes.post import Ask, Piece, Post
+from pullcord.steward.reports import decode, encode
+from pullcord.steward.watch import Claim
+
+COALESCE_S = 0.05
+logger = logging.getLogger("pullcord")
+
+
+class Desk:
+    """It deletes a withdrawn request only after closing its connection: the asker's proof."""
+
+    def __init__(self, post: Post, keeper: Keeper) -> None:
+        self._post, self._keeper = post, keeper
+        self._errands: dict[str, asyncio.Task[None]] = {}
+        """Each stays until its request has gone, so that none is sent twice."""
+
+    async def run(self) -> None:
+        keeper = self._keeper
+        try:
+            with self._post.bell(lambda text: text == self._engine) as rung:
+                while True:
+                    await keeper.changes.until(lambda: self._engine or self._errands)
+                    await self._sort(await self._post.read(_pending))
+                    await rung()
+        finally:
+            await self._close(list(self._errands))
+
+    @property
+    def _engine(self) -> str | None:
+        instance = self._keeper.instance
+        return instance.id if instance and instance.watch else None
+
+    async def _sort(self, pending: list[Pending]) -> None:
+        instance, errands = self._keeper.instance, self._errands
+        wanted = {each.id for each in pending if not (each.withdrawn or each.orphaned)}
+        # A request to an earlier holder's engine is not this node's to declare closed.
+        mine = {each.id for each in pending if each.engine == self._engine}
+        for id in (wanted & mine) - errands.keys():
+            assert instance is not None
+            errands[id] = asyncio.create_task(self._run_errand(id, instance))
+        orphans = {each.id for each in pending if each.orphaned}
+        over = list((errands.keys() | mine | orphans) - wanted)
+        await self._close(over)
+        for id in over:
+            await self._post.write(partial(_delete, id), ring=id)
+
+    async def _close(self, ids: list[str]) -> None:
+        if tasks := [self._errands.pop(id) for id in ids if id in self._errands]:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _run_errand(self, id: str, instance: Instance) -> None:
+        """The engine is read in a task of its own, so that a slow journal is no verdict on it."""
+        if not (text := await self._post.read(lambda store: store.relayed.request(id))):
+            return
+        reply, seq = _Reply(self._keeper, instance, text), 0
+        try:
+            while True:
+                piece, seq = await reply.next_piece(), seq + 1
+                await self._post.write(partial(_answer, id, seq, encode(piece)), ring=id)
+                if piece.end:
+                    return
+                await asyncio.wait([reply.task], timeout=COALESCE_S)
+        finally:
+            reply.task.cancel()
+            await asyncio.wait([reply.task])
+
+
+class _Reply:
+    """One request to the engine. The watch judges it as it does this node's own attempts."""
+
+    def __init__(self, keeper: Keeper, instance: Instance, ask: str) -> None:
+        self.stream = True
+        self._key = instance.key.encode()
+        self._draft = Draft()
+        self._head = (0, "")
+        self._unsent = b""
+        self._whole = False
+        self._news = asyncio.Event()
+        self.task = asyncio.create_task(self._ask(keeper, instance, ask))
+        self.task.add_done_callback(self._note_end)
+
+    @property
+    def progress(self) -> tuple[int, bool]:
+        return self._draft.progress, not self._draft.empty
+
+    def cut_off(self, detail: str) -> None:
+        self.task.cancel()
+
+    async def next_piece(self) -> Piece:
+        await self._news.wait()
+        self._news.clear()
+        # An engine's error may quote its key, and a piece may end in the middle of that.
+        data, self._unsent = self._unsent.replace(self._key, b"[key]"), b""
+        if self.task.done():
+            return Piece(*self._head, data, "whole" if self._whole else "broken")
+        kept = next(n for n in range(len(self._key), -1, -1) if data.endswith(self._key[:n]))
+        self._unsent = self._key[:kept]
+        return Piece(*self._head, data[: len(data) - kept])
+
+    def _note_end(self, task: asyncio.Task[None]) -> None:
+        self._news.set()
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("A relayed request failed.", exc_info=error)
+
+    async def _ask(self, keeper: Keeper, instance: Instance, text: str) -> None:
+        ask, watch = decode(text, Ask), instance.watch
+        assert watch is not None
+        await keeper.changes.until(lambda: instance.fate or keeper.admits)
+        if instance.fate is not None:
+            return
+        self.stream, claim = ask.stream, Claim(time.monotonic(), self, ask.patience_s)
+        watch.claims.add(claim)
+        try:
+            await self._exchange(instance, ask.body.encode())
+        finally:
+            watch.release(claim)
+
+    async def _exchange(self, instance: Instance, body: bytes) -> None:
+        import aiohttp
+
+        from pullcord.models.transport import ERRORS
+
+        assert instance.model is not None
+        url = f"{instance.model.base_url}/chat/completions"
+        headers = {"authorization": f"Bearer {instance.key}", "content-type": "application/json"}
+        framer, reader, size = SseFramer(), ChatReader(self._draft, instance.model.provider), 0
+
+        async def once() -> AsyncIterator[bytes]:  # aiohttp warns of large plain bodies.
+            yield body
+
+        headers["content-length"] = str(len(body))
+        with contextlib.suppress(*ERRORS):
+            async with (
+                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as http,
+                http.post(url, data=once(), headers=headers, allow_redirects=False) as response,
+            ):
+                self._head = response.status, response.content_type
+                while size <= MAX_BODY_BYTES and (data := await response.content.readany()):
+                    size += len(data)
+                    self._unsent += data
+                    self._news.set()
+                    with contextlib.suppress(Exception):  # What is amiss is the asker's to say.
+                        for frame in framer.feed(data):
+                            reader.frame(frame)
+                self._whole = size <= MAX_BODY_BYTES
+
+
+def _pending(store: Store) -> list[Pending]:
+    return store.relayed.pending(store.lease_time())
+
+
+def _answer(id: str, seq: int, body: str, store: Store) -> None:
+    store.relayed.answer(id, seq, body)
+
+
+def _delete(id: str, store: Store) -> None:
+    store.relayed.delete(id)
+    store.relayed.delete_strays()

@@ -1,0 +1,36 @@
+"""A node on a machine of its own: `python -m tests.steward.node HOST GIGABYTES [COMMAND...]`.
+
+With no command it is a program that keeps the model of the current folder's pullcord.toml.
+"""
+
+import asyncio
+import socket
+import sys
+
+from pullcord import Runtime, config
+from pullcord.cli.engines import join_as_node
+from pullcord.journal import owners
+from pullcord.steward import LocalModel, child, machine
+from pullcord.steward.nodes import asking
+
+
+async def keep(*, asks):
+    file = config.load()
+    async with Runtime(**file.runtime_options()) as runtime:
+        await join_as_node(runtime, file, [LocalModel.from_config(file)] if asks else [])
+        await asyncio.to_thread(sys.stdin.read)
+
+
+if __name__ == "__main__":
+    _, host, gigabytes, *command = sys.argv
+    socket.gethostname = owners._machine = lambda: host
+    machine._memory_bytes = lambda: float(gigabytes) * 1e9
+    child.GRACE_S = 0.1
+    asking.CONFIRM_S = 30  # No load may turn a confirmed stop into an unknown one.
+    if command in ([], ["offer"]):
+        asyncio.run(keep(asks=not command))
+    else:
+        import runpy
+
+        sys.argv[1:] = command
+        runpy.run_module("pullcord", run_name="__main__")
