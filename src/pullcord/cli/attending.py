@@ -18,6 +18,7 @@ from pullcord.cli.terminal.screen import Screen
 from pullcord.cli.view import TurnView, terminal
 from pullcord.core.outcomes import Status, StopReason
 from pullcord.core.reports import Approval
+from pullcord.runtime import hosting
 from pullcord.runtime.ctrl_c import on_ctrl_c
 from pullcord.runtime.runtime import Runtime
 from pullcord.runtime.turn import Result, Turn
@@ -125,7 +126,7 @@ class Attendant:
     def _halt(self, reason: StopReason, grace: bool) -> None:
         self._stop = reason, grace
         if self._turn is not None:
-            self._turn._signal(reason, grace=grace)
+            hosting.signal(self._turn, reason, grace=grace)
         elif self._waiting is not None:
             self._waiting.cancel()
         self.screen.hurry()

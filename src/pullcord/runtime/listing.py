@@ -14,7 +14,6 @@ from pullcord.core.summary import Sample
 from pullcord.journal import Store, TurnRow
 from pullcord.runtime import amendments, sampling
 from pullcord.runtime.approvals import as_approval
-from pullcord.runtime.sampling import SAMPLE_EVERY_S as SAMPLE_EVERY_S
 from pullcord.runtime.services import Services
 from pullcord.turn.accounts import process_work
 from pullcord.turn.machine import RUNTIME
