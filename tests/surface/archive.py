@@ -13,6 +13,8 @@ from pathlib import Path
 import msgspec
 
 from pullcord import Agent, Operator, Runtime, steward, tool
+from pullcord.runtime import hosting
+from pullcord.runtime.dispatch_claims import Claims
 
 FOLDER = Path(__file__).with_name("journals")
 MADE_AT = 1_700_000_000
@@ -48,6 +50,25 @@ async def send() -> None:
 
 def clerk(model, *tools, **options):
     return Agent(model, name="clerk", tools=[add, pay, fetch, send, *tools], **options)
+
+
+class Tickets:
+    """Stands in for Temporal, which holds nothing of a turn but its ticket."""
+
+    name = queue = "archive"
+    worker_timeout = 86400
+
+    def __init__(self):
+        self.sent = asyncio.Queue()
+
+    async def send(self, ticket):
+        self.sent.put_nowait(ticket)
+        return True
+
+
+def claims_of(runtime, agent):
+    """A worker, less its connection to Temporal."""
+    return Claims(runtime, hosting.outbox_of(runtime), {agent.name: agent}, deps=None, limit=1)
 
 
 def clock_from(start):

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from pullcord import Agent, Budget, Image, Runtime, ToolContext, events, steward, tool
 from pullcord.journal import owners
-from pullcord.journal.dispatched import DispatchedTurns, Terms, Ticket
 from pullcord.messages import AssistantMessage, Text, UserMessage
 from pullcord.runtime import hosting
 from pullcord.runtime.single import Caller
@@ -23,7 +22,7 @@ from pullcord.tools import shell
 from tests.context.support import provider
 from tests.server.support import hosted, make_key, until
 from tests.steward.support import Engines, first
-from tests.surface.archive import MADE_AT, add, clerk, clock_from, entered
+from tests.surface.archive import MADE_AT, Tickets, add, claims_of, clerk, clock_from, entered
 
 _models = contextlib.ExitStack()
 
@@ -176,17 +175,11 @@ async def left_running(runtime):
 
 
 async def clustered(runtime):
-    """The rows of a cluster, put there directly: its servers are not needed to read them."""
+    """A turn that waits for a worker, a worker that has not heard of it, and a relayed request."""
+    await start(runtime, "dispatched", agent := clerk(says().model))
+    await claims_of(runtime, agent).open()
     journal = await hosting.journal_of(runtime)
-
-    def write(store):
-        [row], owner = store.find("resumed", "local"), journal.owner.id
-        dispatched = DispatchedTurns(store._db)
-        dispatched.add(Ticket(row.key, "ticket", "pullcord", store.now(), Terms()))
-        dispatched.enlist(owner, "pullcord", ["clerk"])
-        store.relayed.ask("relay", "engine", owner, "{}")
-
-    await journal.write(write)
+    await journal.write(lambda store: store.relayed.ask("relay", "engine", journal.owner.id, "{}"))
 
 
 async def main():
@@ -198,7 +191,7 @@ async def main():
         key, response_id = await served(runtime)
     async with Runtime(approval_timeout=3600) as runtime:
         await left_running(runtime)
-        await clustered(runtime)
+        await clustered(Runtime(dispatcher=Tickets()))
         print(key, response_id)
         sys.stdout.flush()
         os._exit(0)

@@ -94,3 +94,11 @@ async def test_a_server_knows_its_key_and_resumes_its_suspended_turn(recorded, r
         response = await get(http, f"/v1/responses/{recorded['response_id']}")
         assert response["metadata"] == {"ticket": "7"}
         assert (await ended(http, "suspended"))["output"] == "Done."
+
+
+@pytest.mark.parametrize("recorded", archive.formats()[1:], ids="format-{}".format, indirect=True)
+async def test_its_dispatched_turn_is_sent_again_and_run(recorded, scripted):
+    async with Runtime(dispatcher=(tickets := archive.Tickets())) as runtime:
+        claims = archive.claims_of(runtime, archive.clerk(scripted.model))
+        assert await claims.attend(await tickets.sent.get()) is None
+        assert (await (await runtime.turn("dispatched")).result()).output == "Done."
