@@ -21,13 +21,16 @@ class Storage:
 
     def turn(self, key=KEY):
         held = self.owner is not None and self.owner.has_lease
+        orphaned = self.summary.active and not held
         return SimpleNamespace(
             key=KEY,
             id="t",
             seq=len(self.log),
             epoch=self.epoch,
             summary=self.summary,
-            orphaned=self.summary.active and not held,
+            orphaned=orphaned,
+            ownerless=orphaned,
+            unclaimed=False,
         )
 
     def events(self, key, after=0, tags=()):
