@@ -17,6 +17,7 @@ from pullcord.models.clock import Clock
 from pullcord.models.draft import Draft
 from pullcord.models.faults import ErrorFields, Fault, ProviderError, malformed
 from pullcord.models.route import Route
+from pullcord.models.watchdog import Watch
 from pullcord.models.wording import explain
 
 if TYPE_CHECKING:
@@ -30,33 +31,6 @@ TAIL_TIMEOUT_S = 5.0
 DRAIN_TIMEOUT_S = 0.25
 """How long to wait, after the last frame, for the end that lets the connection be used again."""
 _MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)
-
-
-class _Watchdog:
-    """Expires `timeout` once `due` has passed. Moving `due` later costs no timer."""
-
-    def __init__(self, timeout: asyncio.Timeout, limit_s: float) -> None:
-        self._timeout = timeout
-        self._loop = asyncio.get_running_loop()
-        self.limit_s = limit_s
-        self._due = self._loop.time() + limit_s
-        self._timer = self._loop.call_at(self._due, self._check)
-
-    def allow(self, limit_s: float) -> None:
-        self._due = self._loop.time() + limit_s
-        if limit_s < self.limit_s and self._due < self._timer.when():
-            self._timer.cancel()
-            self._timer = self._loop.call_at(self._due, self._check)
-        self.limit_s = limit_s
-
-    def stop(self) -> None:
-        self._timer.cancel()
-
-    def _check(self) -> None:
-        if self._due > self._timer.when():
-            self._timer = self._loop.call_at(self._due, self._check)
-        elif not self._timeout.expired():
-            self._timeout.reschedule(0)
 
 
 class Attempt:
@@ -74,7 +48,7 @@ class Attempt:
         self._dispatched = False
         self._response: Response | None = None
         self._headers: Mapping[str, str] = {}
-        self._timeout: asyncio.Timeout | None = None
+        self._watch: Watch | None = None
         self._cut_off: Fault | None = None
 
     @property
@@ -85,8 +59,8 @@ class Attempt:
     def cut_off(self, detail: str) -> None:
         """Fail at once, because the server is known to be gone."""
         self._cut_off = Fault(ErrorKind.TRANSPORT, detail, retry=True)
-        if self._timeout is not None and not self._timeout.expired():
-            self._timeout.reschedule(0)
+        if self._watch is not None:
+            self._watch.expire()
 
     def partial(self) -> AssistantMessage | None:
         """What the observer has been shown."""
@@ -117,26 +91,23 @@ class Attempt:
     async def _try(self, request: ModelRequest) -> Fault | None:
         route = self.route
         url, self._headers, body = route.encode(request, stream=self.stream)
-        timeout = self._timeout = asyncio.timeout(None)
-        limit_s = route.first_token_timeout_s if self.stream else route.model.unary_timeout
-        watchdog = _Watchdog(timeout, limit_s)
+        watch = self._watch = Watch(route.pool.watchdog)
+        watch.allow(route.first_token_timeout_s if self.stream else route.model.unary_timeout)
         try:
-            async with timeout:
-                await self._exchange(url, body, watchdog)
+            with watch:
+                await self._exchange(url, body, watch)
         except ProviderError as error:
             return self._classify(error.fields)
         except route.pool.errors as error:
-            if timeout.expired():
-                return self._cut_off or self._timed_out(watchdog.limit_s)
+            if watch.expired:
+                return self._cut_off or self._timed_out(watch.limit_s)
             return route.endpoint.network.fault(error, route.secrets(self._headers))
         finally:
-            watchdog.stop()
-            self._timeout = None
             if self._response is not None:
                 self._response.close()
         return None
 
-    async def _exchange(self, url: str, body: bytes, watchdog: _Watchdog) -> None:
+    async def _exchange(self, url: str, body: bytes, watch: Watch) -> None:
         route, endpoint = self.route, self.route.endpoint
         if endpoint.signer is not None:
             signed = await endpoint.signer.sign(url, self._headers, body)
@@ -147,13 +118,13 @@ class Attempt:
         endpoint.has_answered = True
 
         if response.status >= 300:
-            watchdog.allow(TAIL_TIMEOUT_S)
+            watch.allow(TAIL_TIMEOUT_S)
             raise ProviderError(await self._http_error(response))
         media_type = response.headers.get("content-type", "")
         if media_type.startswith("text/html"):
             raise malformed("it sent a web page; check base_url", retry=False)
         if self.stream and not media_type.startswith("application/json"):
-            await self._read_stream(response, watchdog)
+            await self._read_stream(response, watch)
             return
         whole = await response.read(MAX_BODY_BYTES)
         if len(whole) > MAX_BODY_BYTES:
@@ -164,7 +135,7 @@ class Attempt:
         except _MALFORMED as error:
             raise malformed(f"the response is malformed ({error})") from None
 
-    async def _read_stream(self, response: "Response", watchdog: _Watchdog) -> None:
+    async def _read_stream(self, response: "Response", watch: Watch) -> None:
         draft, content, route = self._draft, response.content, self.route
         feed, take = route.dialect.framer().feed, route.dialect.reader(draft).frame
 
@@ -185,18 +156,18 @@ class Attempt:
                     continue
                 seen = state
                 if draft.finish is not None:
-                    watchdog.allow(TAIL_TIMEOUT_S)
+                    watch.allow(TAIL_TIMEOUT_S)
                 elif draft.withheld:
-                    watchdog.allow(route.model.unary_timeout)
+                    watch.allow(route.model.unary_timeout)
                 else:
-                    watchdog.allow(first_s if draft.empty else idle_s)
+                    watch.allow(first_s if draft.empty else idle_s)
         except asyncio.CancelledError:
             # What came in during the same pass of the loop as the cancel may be the reply's end.
             with contextlib.suppress(Exception):
                 consume(content.read_nowait())
             raise
         if not content.is_eof():
-            watchdog.allow(DRAIN_TIMEOUT_S)
+            watch.allow(DRAIN_TIMEOUT_S)
             await response.read(MAX_ERROR_BYTES)
 
     async def _http_error(self, response: "Response") -> ErrorFields:
@@ -261,6 +232,6 @@ class Attempt:
                 usage=usage,
                 error=Failure(fault.kind, explain(fault, route.target)) if fault else None,
                 streamed=self.stream,
-                purpose=self._purpose.value,
+                purpose=str(self._purpose),
             )
         )

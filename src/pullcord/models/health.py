@@ -1,6 +1,5 @@
 """What the turns of one runtime have learned about an endpoint. Pure: time is passed in."""
 
-from collections.abc import Collection
 from enum import Enum, auto
 
 from pullcord.core.errors import ErrorKind
@@ -77,13 +76,10 @@ class Throttles:
     """
 
     def __init__(self) -> None:
-        self._by_model: dict[str, BackOff] = {}
+        self.by_model: dict[str, BackOff] = {}
 
     def met(self, model: str, fault: Fault, now: float, wait_s: float) -> None:
         if fault.kind is ErrorKind.THROTTLED:  # An overload says nothing about the key.
-            self._by_model = {m: each for m, each in self._by_model.items() if each.until > now}
+            self.by_model = {m: each for m, each in self.by_model.items() if each.until > now}
             until = now + min(wait_s, LONGEST_BORROWED_WAIT_S)
-            self._by_model.setdefault(model, BackOff()).extend(fault, until)
-
-    def apart_from(self, models: Collection[str]) -> list[BackOff]:
-        return [each for model, each in self._by_model.items() if model not in models]
+            self.by_model.setdefault(model, BackOff()).extend(fault, until)

@@ -4,8 +4,8 @@ import asyncio
 import math
 import random
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from pullcord.core.errors import ErrorKind, ModelError
@@ -63,8 +63,10 @@ class ModelSession:
         """
         self._call = None
         self._routes = self._routes or await self._find_routes()
-        call = self._call = _Call(request, observer, purpose, self._clock, self._deadline)
-        route, reply = await call.run(self._routes)
+        call = self._call = _Call(
+            self._routes, request, observer, purpose, self._clock, self._deadline
+        )
+        route, reply = await call.run()
         if route is not self._routes[0]:
             # The turn stays with a fallback that works, rather than wait out the first each step.
             self._routes.remove(route)
@@ -86,8 +88,7 @@ class ModelSession:
             self._call.overflowed.endpoint.breaker.failed(fault, self._clock.now())
 
 
-@dataclass
-class _Ladder:
+class _Ladder(Struct):
     """How far one call has got with one model."""
 
     route: Route
@@ -105,36 +106,37 @@ class _Ladder:
 class _Call:
     def __init__(
         self,
+        routes: list[Route],
         request: ModelRequest,
         observer: ModelObserver,
         purpose: Purpose,
         clock: Clock,
         deadline: float,
     ) -> None:
+        self._routes = routes
         self._request = request
         self._observer = observer
         self._purpose = purpose
         self._clock = clock
         self._deadline = deadline
         self._parked_s = 0.0
-        self._models: set[str] = set()
         self._needs_checkpoint = False
         self.attempt: Attempt | None = None
         self.overflowed: Route | None = None
 
-    async def run(self, routes: list[Route]) -> tuple[Route, Reply]:
+    async def run(self) -> tuple[Route, Reply]:
         """Try each model in order, and wait long only when none is left that could answer now."""
-        ladders = [_Ladder(route) for route in routes]
-        self._models = {route.name for route in routes}
-        previous = None
-        while live := [ladder for ladder in ladders if ladder.error is None]:
-            ladder = min(live, key=lambda each: each.wake_at)
-            if previous is not None and previous is not ladder and previous.fault is not None:
-                kind, model = previous.fault.kind, previous.route.name
-                self._observer.record(FellBack(kind=kind, model=model, fallback=ladder.route.name))
-            previous = ladder
+        live = ladders = list(map(_Ladder, self._routes))
+        ladder = ladders[0]
+        while True:
             if reply := await self._climb(ladder, alone=len(live) == 1):
                 return ladder.route, reply
+            if not (live := [each for each in ladders if each.error is None]):
+                break
+            previous, ladder = ladder, min(live, key=lambda each: each.wake_at)
+            if previous is not ladder and previous.fault is not None:
+                kind, model = previous.fault.kind, previous.route.name
+                self._observer.record(FellBack(kind=kind, model=model, fallback=ladder.route.name))
         first, *others = (ladder.error for ladder in ladders if ladder.error)
         if not others:
             raise first
@@ -157,7 +159,10 @@ class _Call:
                 if (step := self._held_back(ladder)) is not None:
                     continue
             try:
-                result = await self._attempt_where_served(ladder, alone=alone)
+                if isinstance(route := ladder.route, HostedRoute):
+                    result = await self._attempt_where_served(ladder, route, alone=alone)
+                else:
+                    result = await self._attempt(ladder)
             except Unavailable as error:
                 ladder.fault = Fault(ErrorKind.TRANSPORT, str(error))
                 ladder.error = ModelError(ErrorKind.TRANSPORT, str(error))
@@ -173,15 +178,18 @@ class _Call:
         endpoint, now = ladder.route.endpoint, self._clock.now()
         if self._purpose is Purpose.CANARY:  # Its whole job is to look for itself.
             return None
-        # A model's throttle never holds back its own fallback, which is there for just that case.
-        back_offs = (endpoint.back_off, *endpoint.throttles.apart_from(self._models))
-        breaker, back_off = endpoint.breaker, max(back_offs, key=lambda each: each.until)
+        breaker = endpoint.breaker
         if not breaker.admit(now):
             ladder.fault = breaker.last
             return GiveUp(
                 f"{breaker.failures} calls in a row have failed, so this one was not sent; "
                 f"the next trial is in {math.ceil(breaker.open_until - now)} s"
             )
+        back_off = endpoint.back_off
+        for model, borrowed in endpoint.throttles.by_model.items():
+            # A model's throttle never holds back its own fallback, which is there for just that.
+            if borrowed.until > back_off.until and all(r.name != model for r in self._routes):
+                back_off = borrowed
         if back_off.cause is None or back_off.until <= now:
             return None
         ladder.fault = back_off.cause
@@ -198,10 +206,10 @@ class _Call:
         ladder.fault = hint.cause
         return self._plan(ladder, replace(hint.cause, hint_s=left_s))
 
-    async def _attempt_where_served(self, ladder: _Ladder, *, alone: bool) -> Reply | Fault:
+    async def _attempt_where_served(
+        self, ladder: _Ladder, route: HostedRoute, *, alone: bool
+    ) -> Reply | Fault:
         """An attempt that is lost with its server counts against neither retries nor breaker."""
-        if not isinstance(route := ladder.route, HostedRoute):
-            return await self._attempt(ladder)
         wait, self._needs_checkpoint = Wait(self._observer), True
         try:
             for _ in range(MAX_LOST_SERVERS):

@@ -18,6 +18,7 @@ from pullcord.core.text import describe, one_line
 from pullcord.models.classify import redact
 from pullcord.models.faults import Fault
 from pullcord.models.providers import is_loopback, variable
+from pullcord.models.watchdog import Watchdog
 
 CONNECT_TIMEOUT_S = 20
 ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
@@ -144,6 +145,7 @@ class Pool:
     def __init__(self) -> None:
         # No limit: a turn has one request in flight at most, and the runtime bounds turns.
         self._connector = aiohttp.TCPConnector(limit=0)
+        self.watchdog = Watchdog()
 
     async def post(
         self, network: Network, url: str, headers: Mapping[str, str], body: bytes
@@ -172,6 +174,7 @@ class Pool:
             raise
 
     async def close(self) -> None:
+        self.watchdog.stop()
         await self._connector.close()
 
 

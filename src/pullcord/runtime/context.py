@@ -225,21 +225,11 @@ class _Counter:
 
     def __init__(self, observer: ModelObserver) -> None:
         self._observer = observer
+        self.text, self.reasoning = observer.text, observer.reasoning
+        self.restart, self.checkpoint = observer.restart, observer.checkpoint
         self.tokens: int | None = None
-
-    def text(self, piece: str) -> None:
-        self._observer.text(piece)
-
-    def reasoning(self, piece: str) -> None:
-        self._observer.reasoning(piece)
-
-    def restart(self) -> None:
-        self._observer.restart()
 
     def record(self, event: Event) -> None:
         if isinstance(event, ev.AttemptEnded):
             self.tokens = event.usage.input_tokens if event.usage.basis is Basis.REPORTED else None
         self._observer.record(event)
-
-    async def checkpoint(self) -> None:
-        await self._observer.checkpoint()
