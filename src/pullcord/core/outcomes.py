@@ -47,7 +47,10 @@ class Status(StrEnum):
 
     @property
     def ended(self) -> bool:
-        return self in (Status.COMPLETED, Status.CANCELLED, Status.FAILED, Status.TIMED_OUT)
+        return self in _ENDED
+
+
+_ENDED = frozenset({Status.COMPLETED, Status.CANCELLED, Status.FAILED, Status.TIMED_OUT})
 
 
 class StopReason(StrEnum):

@@ -95,8 +95,10 @@ class CallChecker:
         rule = self._run.services.settings.require_approval
         if callable(rule):
             return bool(rule(tool.name, arguments)) or tool.needs_approval(arguments)
-        named = any(fnmatch.fnmatchcase(tool.name, pattern) for pattern in rule)
-        return named or tool.needs_approval(arguments)
+        for pattern in rule:
+            if fnmatch.fnmatchcase(tool.name, pattern):
+                return True
+        return tool.needs_approval(arguments)
 
 
 def arguments_as_dict(arguments: str) -> dict[str, Any]:

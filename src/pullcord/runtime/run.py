@@ -164,7 +164,7 @@ class TurnRun:
         return ModelRequest(
             messages=self.transcript.view.messages.copy(),
             instructions="\n\n".join(filter(None, instructions)),
-            tools=tuple(tool.spec for tool in self.tools().values()),
+            tools=tuple([tool.spec for tool in self.tools().values()]),
             output_schema=output.schema if output else None,
         )
 
@@ -195,7 +195,7 @@ class TurnRun:
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Start a task that is kept alive, and whose crash fails the turn."""
-        task = asyncio.create_task(work, context=self._context.copy())
+        task = self.loop.create_task(work, context=self._context.copy())
         self._tasks.add(task)
         task.add_done_callback(self._reap)
         return task

@@ -1,6 +1,7 @@
 """How each stored event changes a turn's state. Nothing is decided here; see `machine`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -24,21 +25,21 @@ def replay(events: Sequence[Event]) -> TurnState:
 
 
 def fold(state: TurnState, events: Iterable[Event]) -> TurnState:
-    for event in events:
-        if handler := _HANDLERS.get(type(event)):
-            state = handler(state, event)
-        state = replace(state, seq=event.seq)
-    return state
+    return functools.reduce(apply, events, state)
+
+
+def apply(state: TurnState, event: Event) -> TurnState:
+    handler = _HANDLERS.get(type(event))
+    return replace(handler(state, event) if handler else state, seq=event.seq)
 
 
 def calls_of(event: ev.ModelReplied, turn_id: str, earlier_calls: int) -> tuple[CallState, ...]:
     """A reply's calls, numbered on from the turn's earlier ones."""
-    return tuple(
-        CallState(
-            id=ids.call_id(turn_id, n), name=call.name, arguments=call.arguments, since=event.at
-        )
-        for n, call in enumerate(event.message.calls, earlier_calls + 1)
-    )
+    calls = []
+    for number, call in enumerate(event.message.calls, earlier_calls + 1):
+        id = ids.call_id(turn_id, number)
+        calls.append(CallState(id=id, name=call.name, arguments=call.arguments, since=event.at))
+    return tuple(calls)
 
 
 def _turn_created(event: ev.TurnCreated) -> TurnState:
@@ -191,11 +192,11 @@ def _call_ended(state: TurnState, event: ev.CallEnded) -> TurnState:
     else:
         state = _forget_stop(state, call.id)
     if event.outcome is Outcome.COMPLETED:
-        state = replace(state, crashes=0)
+        state = replace(state, crashes=0) if state.crashes else state
     elif state.closing and event.outcome not in (Outcome.FAILED, Outcome.REJECTED):
         state = replace(state, interrupted=(*state.interrupted, event.seq))
     if not state.busy:
-        step_hash = hash(tuple(call.result_hash for call in state.calls))
+        step_hash = hash(tuple([call.result_hash for call in state.calls]))
         state = replace(state, repetition=state.repetition.after(step_hash))
     return state
 

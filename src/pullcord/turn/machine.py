@@ -11,6 +11,7 @@ The rules:
 """
 
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
@@ -20,7 +21,7 @@ from pullcord.core.errors import ErrorKind
 from pullcord.core.events import Event, Failure
 from pullcord.core.outcomes import Outcome, Status, StopReason, Urgency
 from pullcord.turn import wording
-from pullcord.turn.fold import fold
+from pullcord.turn.fold import apply
 from pullcord.turn.state import CallState, Phase, TurnState
 
 RUNTIME = "runtime"
@@ -67,7 +68,7 @@ def advance(state: TurnState, facts: Iterable[Event], now: float) -> Transition:
     commands: list[Command] = []
     while (decision := _decide(state, now)) is not None:
         event = _stamp(decision, state, now)
-        state = fold(state, [event])
+        state = apply(state, event)
         events.append(event)
         if command := _command(state, event):
             commands.append(command)
@@ -80,13 +81,15 @@ def note(state: TurnState, facts: Iterable[Event], now: float) -> Transition:
     for fact in facts:
         event = _stamp(_truthful(state, _widened(state, fact)), state, now)
         if is_news(state, event):
-            state = fold(state, [event])
+            state = apply(state, event)
             events.append(event)
     return Transition(state, events, ())
 
 
 def halts(state: TurnState) -> list[Halt]:
     """The signals that should be in force. Giving one twice does no harm."""
+    if not (state.work_stops or state.closing or state.suspended):
+        return []
     wanted = [Halt(stop.reason, stop.urgency, stop.work_id) for stop in state.work_stops]
     if not state.closing:
         return [*wanted, Halt(StopReason.SHUTDOWN, Urgency.NOW)] if state.suspended else wanted
@@ -103,15 +106,25 @@ def next_alarm(state: TurnState) -> float | None:
     """When the turn must be advanced even if nothing happens."""
     if state.ending or state.halting:
         return None
-    times = [c.approval.expires_at for c in state.calls if c.phase is Phase.AWAITING and c.approval]
-    if state.deadline is not None:
-        times.append(state.deadline)
-    return min(times, default=None)
+    alarm = state.deadline
+    for call in state.calls:
+        if call.approval and call.phase is Phase.AWAITING:
+            alarm = min(call.approval.expires_at, math.inf if alarm is None else alarm)
+    return alarm
 
 
 def is_news(state: TurnState, fact: Event) -> bool:
     """False for a fact that came too late or twice. It is dropped, not stored."""
-    match fact:
+    match fact:  # Those of every step come first.
+        case ev.AttemptEnded():
+            return True
+        case ev.ModelReplied() | ev.ModelInterrupted():
+            return state.asking
+        case ev.CallChecked():
+            call = state.call(fact.call_id)
+            return call is not None and call.phase is Phase.UNCHECKED
+        case ev.CallEnded():
+            return state.call(fact.call_id) is not None
         case ev.StopRequested(work_id=work_id):
             if work_id is None:
                 alive = state.ending is None or bool(state.loose)
@@ -125,15 +138,8 @@ def is_news(state: TurnState, fact: Event) -> bool:
             if call is None or call.phase is not Phase.AWAITING or not call.approval or withdrawn:
                 return False
             return fact.at < call.approval.expires_at
-        case ev.CallChecked():
-            call = state.call(fact.call_id)
-            return call is not None and call.phase is Phase.UNCHECKED
-        case ev.CallEnded():
-            return state.call(fact.call_id) is not None
         case ev.WorkSettled():
             return state.loose_work(fact.work_id) is not None
-        case ev.ModelReplied() | ev.ModelInterrupted():
-            return state.asking
         case ev.TurnStarted():
             return not state.started and not state.closing
         case ev.TurnSuspended():
@@ -181,7 +187,7 @@ def _command(state: TurnState, event: Event) -> Command | None:
 def _decide(state: TurnState, now: float) -> Event | None:
     if state.ending is not None:
         return None
-    if not state.halting and state.deadline is not None and now >= state.deadline:
+    if (deadline := state.deadline) is not None and now >= deadline and not state.halting:
         return ev.StopRequested(reason=StopReason.DEADLINE, requester=RUNTIME)
     # A reply that has been paid for is let in, and a final answer stands, even over the budget.
     if (spent := _overspent(state)) and not (
@@ -235,7 +241,7 @@ def _decide_boundary(state: TurnState) -> Event:
         return ev.TurnFaulted(error=Failure(ErrorKind.BUDGET, message))
     if state.untold:
         return wording.late_results_note(state.untold)
-    if inputs := _due_inputs(state):
+    if state.inputs and (inputs := _due_inputs(state)):
         return ev.InputsDelivered(inputs=inputs)
     repeats = state.repetition.count
     if budget.repeats is not None and repeats >= max(2, budget.repeats // 2):

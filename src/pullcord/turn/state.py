@@ -103,14 +103,15 @@ class TurnState(Struct, frozen=True, kw_only=True):
         for call in self.calls:
             if call.phase is not Phase.ENDED:
                 return True
-        return self.asking
+        return self.asking_since is not None
 
     @property
     def at_rest(self) -> bool:
         """It is suspended, and everything that was in flight has reported."""
+        if not self.suspended or self.closing or self.ending:
+            return False
         reporting = any(call.phase in (Phase.UNCHECKED, Phase.STARTED) for call in self.calls)
-        in_flight = self.asking or reporting or self.background_runs
-        return self.suspended and not (in_flight or self.closing or self.ending)
+        return not (self.asking or reporting or self.background_runs)
 
     @property
     def halting(self) -> bool:
@@ -132,9 +133,10 @@ class TurnState(Struct, frozen=True, kw_only=True):
             return Status.STOPPING
         if not self.started:
             return Status.QUEUED
-        if self.parked or any(call.phase is Phase.AWAITING for call in self.calls):
-            return Status.WAITING
-        return Status.RUNNING
+        for call in self.calls:
+            if call.phase is Phase.AWAITING:
+                return Status.WAITING
+        return Status.WAITING if self.parked else Status.RUNNING
 
     def call(self, call_id: str) -> CallState | None:
         """The call with this id, unless it has its outcome."""
@@ -150,7 +152,10 @@ class TurnState(Struct, frozen=True, kw_only=True):
         """The request that names this work, or with None the turn."""
         if work_id is None:
             return self.stop
-        return next((stop for stop in self.work_stops if stop.work_id == work_id), None)
+        for stop in self.work_stops:
+            if stop.work_id == work_id:
+                return stop
+        return None
 
     @property
     def background_runs(self) -> bool:
