@@ -139,7 +139,8 @@ TEMPORAL := $(or $(shell command -v temporal),.tools/temporal/bin/temporal)
 
 .PHONY: test-cluster bench-cluster
 test-cluster: $(READY) $(TEMPORAL)
-	$(BIN)/pytest -q -n 2 -m cluster
+	$(BIN)/pytest -q -n 2 --postgres tests/journal tests/runtime tests/durability tests/server
+	$(BIN)/pytest -q -n 2 -m cluster tests/cluster
 
 bench-cluster: $(READY) $(TEMPORAL)
 	@$(BIN)/python -m benchmarks.cluster

@@ -200,7 +200,7 @@ async def test_a_call_that_waited_for_a_slot_does_not_start_after_a_lapse(
             await until(waiting)
             journal = await hosting.journal_of(node)
             executor = node._services.executor
-            dispatch = executor._dispatch
+            dispatch, queued = executor._dispatch, executor.jobs()[1]
 
             def wake_up_and_dispatch():
                 if lapsed and not entries:
@@ -212,6 +212,7 @@ async def test_a_call_that_waited_for_a_slot_does_not_start_after_a_lapse(
             monkeypatch.setattr(executor, "_dispatch", wake_up_and_dispatch)
             gate.opened.set()
             result = await checked(node, turn)
+    assert queued.started is not lapsed
     second = Outcome.NOT_STARTED if lapsed else Outcome.COMPLETED
     assert (outcomes(result), result.output) == ([Outcome.COMPLETED, second], "Done.")
 

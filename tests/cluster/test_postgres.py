@@ -18,7 +18,7 @@ from pullcord.runtime import hosting
 from pullcord.testing import Call, ScriptedModel
 from tests.cluster.link import Link
 from tests.cluster.postgres import free_port
-from tests.durability.support import Gate, checked, echo, soon, sql, until
+from tests.durability.support import Gate, checked, echo, locked, soon, sql, until
 from tests.surface import archive
 
 pytestmark = pytest.mark.cluster
@@ -173,6 +173,39 @@ async def test_a_stop_that_races_its_turns_start_on_another_node_is_not_lost(dat
                 stopping = there.cancel(id, remember=60)
                 turn, _ = await asyncio.gather(here.start(agent, "Go", turn_id=id), stopping)
                 assert (await checked(here, turn)).status is Status.CANCELLED
+
+
+async def test_a_turn_that_a_writer_has_read_stays_as_it_is_until_that_commits(database_url):
+    has_read, may_commit = threading.Event(), threading.Event()
+    async with opened(database_url, lease_s=60) as slow, opened(database_url, lease_s=60) as quick:
+        key = await slow.write(new_turn("t"))
+
+        def read_twice(store):
+            before = store.turn(key).epoch
+            has_read.set()
+            may_commit.wait(30)
+            return before, store.turn(key).epoch
+
+        async def waiting_or_done():
+            return taking.done() or sql(database_url, "SELECT 1 FROM pg_locks WHERE NOT granted")
+
+        reading = asyncio.wrap_future(slow.submit(read_twice))
+        await asyncio.to_thread(has_read.wait, 30)
+        taking = asyncio.wrap_future(quick.submit(lambda store: store.take_over(key, "quick")))
+        await until(waiting_or_done)
+        may_commit.set()
+        assert await reading == (1, 1)
+        await taking
+
+
+async def test_a_locked_table_can_be_read_and_says_why_it_cannot_be_written(database_url):
+    async with opened(database_url, lease_s=0.5) as journal:
+        key = await journal.write(new_turn("t"))
+        with locked(database_url):
+            assert (await journal.read(lambda store: store.turn(key))).id == "t"
+            with pytest.raises(JournalError, match="locked by another program"):
+                await journal.write(new_turn("u"))
+        await journal.write(new_turn("u"))
 
 
 async def test_a_node_that_freezes_in_a_transaction_loses_its_locks(database_url):

@@ -6,7 +6,7 @@ import pytest
 from pullcord import Busy, NotFound, Operator, Runtime, UsageError
 from pullcord.runtime import hosting, housekeeping
 from pullcord.testing import Call
-from tests.durability.support import said, soon, sql
+from tests.durability.support import in_postgres, said, soon, sql
 
 
 @pytest.fixture
@@ -50,9 +50,9 @@ async def test_deleting_takes_the_children_and_the_text_and_spares_the_rest(fami
         assert sql(journal_path, "SELECT id FROM turns ORDER BY key") == [("t-1",), ("t-1.1.sub",)]
         again = await family.run("Afresh", runtime=runtime, conversation="c", turn_id="t")
     assert said(again.messages) == ["Afresh"]
-    assert not any(
-        b"a-secret-prompt" in file.read_bytes() for file in journal_path.parent.iterdir()
-    )
+    assert not sql(journal_path, "SELECT 1 FROM events WHERE body LIKE '%a-secret-prompt%'")
+    for file in () if in_postgres(journal_path) else journal_path.parent.iterdir():
+        assert b"a-secret-prompt" not in file.read_bytes()
 
 
 async def test_what_is_running_is_neither_deleted_nor_pruned(runtime, other, scripted, gate):

@@ -23,7 +23,7 @@ from tests.durability.support import (
 from tests.simulation.checker import check_journal, of
 
 
-@pytest.fixture(params=["trigger", "lock"])
+@pytest.fixture(params=["trigger", pytest.param("lock", marks=pytest.mark.sqlite)])
 def failing(request, journal_path, monkeypatch):
     def fail():
         if request.param == "trigger":
@@ -201,6 +201,7 @@ async def test_a_write_that_waits_for_the_lock_does_not_delay_a_deadline(
     assert (await soon(gently)).status == "timed_out"
 
 
+@pytest.mark.sqlite
 async def test_a_full_disk_gives_a_clear_error_and_a_journal_that_still_opens(
     scripted, journal_path
 ):
@@ -225,6 +226,7 @@ async def test_a_full_disk_gives_a_clear_error_and_a_journal_that_still_opens(
     assert said(result.messages) == ["One", "Two", "Three"]
 
 
+@pytest.mark.sqlite
 async def test_an_ended_turn_that_could_not_catch_up_still_stores_its_late_results(
     runtime, other, scripted, journal_path, caplog
 ):

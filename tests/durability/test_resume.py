@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import signal
-import sqlite3
 import sys
 import time
 
@@ -15,7 +14,7 @@ from pullcord.testing import Call, Hold, ScriptedModel
 from pullcord.turn.takeover import MAX_CRASHES
 from tests.durability.crashes import crash_and_resume
 from tests.durability.owners import Owners, let_go, make_agent, noted, notes
-from tests.durability.support import checked, first, outcomes, said, soon, sql, until
+from tests.durability.support import checked, first, locked, outcomes, said, soon, sql, until
 from tests.simulation.checker import check_journal, of
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="It forks and sends signals.")
@@ -63,8 +62,7 @@ class Scene:
 
     async def freeze(self, owner):
         """Stop it at a moment when it is not writing, as it would then hold the file's lock."""
-        with contextlib.closing(sqlite3.connect(self.runtime.journal, timeout=30)) as db:
-            db.execute("BEGIN IMMEDIATE")
+        with locked(self.runtime.journal):
             owner.send(signal.SIGSTOP)
             await asyncio.sleep(0.02)
 

@@ -116,6 +116,7 @@ async def test_the_slot_is_kept_until_the_real_end(caller, blocker):
     assert (first.latest().outcome, first.latest().value) == ("completed", "late value")
 
 
+@pytest.mark.sqlite
 async def test_without_a_runtime_the_slots_are_those_of_agent_run(script, blocker, journal_path):
     caller, stuck = Caller("host"), blocker.tool(slots=1)
     call = caller.start(stuck)
