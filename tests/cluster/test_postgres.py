@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
+from unittest.mock import ANY
 
 import pytest
 
@@ -291,14 +292,13 @@ async def test_any_text_is_kept_and_a_nul_in_a_name_finds_nothing(database_url):
 async def test_the_copy_command_moves_a_whole_journal_or_nothing(database_url, tmp_path):
     archive.unpack(1, path := tmp_path / "old.db")
     async with Runtime(path) as runtime:
-        expected = await archive.reading(runtime)
         with ScriptedModel([Call("wait")]) as model:
             gate = Gate()
             turn = await runtime.start(Agent(model.model, tools=[gate.tool]), "Go")
             await soon(gate.entered)
             busy = await pullcord("copy", database_url, "--journal", path)
             await turn.cancel()
-            await runtime.delete(turn.conversation)
+        expected = await archive.reading(runtime) | {"steward": ANY}
     assert (busy.returncode != 0, f"{turn.id} is still running" in busy.stderr) == (True, True)
 
     copied = await pullcord("copy", database_url, "--journal", path)

@@ -136,10 +136,6 @@ class Journal(ABC):
     def hold_lease(self, store: Store, abandoned: Callable[[], bool]) -> None:
         """Be an owner when this transaction commits, and renew until `abandoned()` or closing."""
 
-    def lease_is_safe(self) -> bool:
-        """False once others may be about to take this owner for dead."""
-        return self.lease is None or self.lease.left_s(self.lease.term) > 0
-
     def close(self) -> Future[None]:
         """Finish the writes already submitted, give up the lease and close. From any thread."""
         if self._inherited:

@@ -30,6 +30,7 @@ def copy_journal(path: str, url: str) -> dict[str, int]:
 def _copy(source: sqlite3.Connection, target: Session, location: str) -> dict[str, int]:
     listing = "SELECT tablename FROM pg_tables WHERE schemaname = 'pullcord' ORDER BY 1"
     in_file = {name for (name,) in source.execute("SELECT name FROM sqlite_master")}
+    in_file.remove("stewards")  # Those were one machine's. A cluster chooses its own.
     tables = [name for (name,) in target.script(listing) if name in in_file]
     migrations.begin_long(target)
     target.script(f"LOCK TABLE {', '.join(tables)}")
