@@ -4,8 +4,6 @@ import os
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import msgspec
-
 from pullcord.core.events import Finish
 from pullcord.core.messages import AssistantMessage, Reasoning, Text, ToolCall
 from pullcord.models.faults import malformed
@@ -91,17 +89,6 @@ class Draft:
         if self._withheld_parts > MAX_PARTS:
             raise malformed(f"the reply has over {MAX_PARTS} parts", retry=False)
         self.withheld = True
-
-    def has_arguments(self, key: Hashable) -> bool:
-        """Whether that call's arguments are already a whole JSON value."""
-        pieces = self._parts[ToolCall, key].pieces
-        if not pieces or not pieces[-1].rstrip().endswith("}"):
-            return False
-        try:
-            msgspec.json.decode("".join(pieces))
-        except msgspec.DecodeError:
-            return False
-        return True
 
     def count(
         self,

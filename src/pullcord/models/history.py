@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from msgspec import Struct
 
+from pullcord.core.codec import nests_too_deeply
 from pullcord.core.messages import (
     AssistantMessage,
     Image,
@@ -295,12 +296,12 @@ def _joined(parts: list[Text | Reasoning | ToolCall]) -> tuple[Text | Reasoning 
 def _json_object(arguments: str) -> str:
     """Servers parse the arguments in history, and refuse the whole request if they cannot."""
     try:
-        _decode_object(arguments)
+        if not nests_too_deeply(_decode_object(arguments)):
+            return arguments
     except (msgspec.DecodeError, RecursionError):
         if not arguments.strip():
             return "{}"
-        return msgspec.json.encode({"invalid_json": clip(arguments, 4000)}).decode()
-    return arguments
+    return msgspec.json.encode({"invalid_json": clip(arguments, 4000)}).decode()
 
 
 def _chars(entry: Entry) -> int:

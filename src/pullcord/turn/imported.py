@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from pullcord.core.codec import MAX_NESTING, nests_too_deeply
 from pullcord.core.errors import UsageError
 from pullcord.core.messages import (
     AssistantMessage,
@@ -60,11 +61,19 @@ def as_history(history: History) -> tuple[tuple[Message, ...], str]:
                 system.append(_text(entry.get("content")))
             else:
                 messages.append(entry if isinstance(entry, Message) else _from_dict(entry))
-                msgspec.json.encode(messages[-1])
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+                _check_storable(messages[-1])
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise UsageError(f"history[{index}] is not a message ({describe(error)}).") from None
     said = [each for each in messages if not isinstance(each, UserMessage) or each.parts]
     return tuple(_paired(said)), "\n\n".join(system)
+
+
+def _check_storable(message: Message) -> None:
+    """A message's fields are not checked when it is made, only when the journal reads it back."""
+    read = msgspec.json.decode(msgspec.json.encode(message), type=Message)
+    parts = read.parts if isinstance(read, AssistantMessage | UserMessage) else ()
+    if any(nests_too_deeply(part.opaque) for part in parts if not isinstance(part, Image)):
+        raise ValueError(f"it nests over {MAX_NESTING} levels deep")
 
 
 def _from_dict(entry: Mapping[str, Any]) -> Message:

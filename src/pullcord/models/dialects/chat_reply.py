@@ -1,10 +1,12 @@
 """Chat completions: replies and errors. A unary reply is read as a stream of one chunk."""
 
+import re
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from pullcord.core.codec import nests_too_deeply
 from pullcord.core.events import Finish
 from pullcord.models.dialects.errors import error_fields, failed_finish
 from pullcord.models.draft import MAX_PARTS, MAX_REPLY_CHARS, Draft
@@ -78,15 +80,42 @@ _FINISHES = {
 }
 _FAILURES_POSING_AS_FINISHES = {"error", "abort", "network_error", "insufficient_system_resource"}
 
+_STRUCTURE = re.compile(r'\\.?|["{}]', re.DOTALL)
+
+
+class _OpenCall:
+    """A call that later deltas may continue."""
+
+    def __init__(self, index: int | None, id: str, name: str | None) -> None:
+        self.index, self.id, self.name = index, id, name
+        self.unread: list[str] = []
+        self._depth = 0
+        self._closed = self._quoted = False
+        self._escape = ""
+
+    def is_whole(self) -> bool:
+        """Whether its arguments have closed their object. No piece is read twice."""
+        text, self._escape = self._escape + "".join(self.unread), ""
+        self.unread.clear()
+        for token in _STRUCTURE.findall(text):
+            if token == "\\":  # What it escapes is in the next piece.
+                self._escape = token
+            elif token == '"':
+                self._quoted = not self._quoted
+            elif token in "{}" and not self._quoted:
+                self._depth += 1 if token == "{" else -1
+                self._closed = self._depth == 0
+        return self._closed
+
 
 class ChatReader:
     def __init__(self, draft: Draft, provider: str) -> None:
         self._draft = draft
         self._provider = provider
-        self._calls: list[tuple[int | None, str, str | None]] = []
-        """The index, id and name of each call. Its place in this list is its key in the draft."""
+        self._calls: list[_OpenCall] = []
+        """A call's place in this list is its key in the draft."""
         self._details: list[dict[str, Any]] = []
-        self._details_size = 0
+        self._kept_size = 0
         self._prefilled = 0
         self._refused = False
 
@@ -140,8 +169,13 @@ class ChatReader:
             if isinstance(arguments, dict):
                 arguments = msgspec.json.encode(arguments).decode()
             call_id = "" if call.id is None else str(call.id)
+            key = self._call_key(call.index, call_id, function.name, arguments or "", whole=whole)
+            if arguments:
+                self._calls[key].unread.append(arguments)
+            if call.extra_content:
+                self._weigh(call.extra_content)
             draft.call(
-                self._call_key(call.index, call_id, function.name, arguments or "", whole=whole),
+                key,
                 id=call_id,
                 name=function.name or "",
                 arguments=arguments or "",
@@ -153,38 +187,48 @@ class ChatReader:
     ) -> int:
         """Servers leave out the index or the id, give every call index 0, or repeat the name."""
         for key in () if whole else range(len(self._calls) - 1, -1, -1):
-            its_index, its_id, its_name = self._calls[key]
-            if index is not None and index != its_index:
+            call = self._calls[key]
+            if index is not None and index != call.index:
                 continue
-            if call_id and its_id and call_id != its_id and (name or index is None):
+            if call_id and call.id and call_id != call.id and (name or index is None):
                 continue
             # A name opens another call, unless it is only repeated in the midst of this one.
-            if name and its_name and name != its_name:
+            if name and call.name and name != call.name:
                 break
-            if name and self._draft.has_arguments(key) and (arguments or not call_id):
+            if name and call.is_whole() and (arguments or not call_id):
                 break
             return key
-        self._calls.append((index, call_id, name))
+        self._calls.append(_OpenCall(index, call_id, name))
         return len(self._calls) - 1
 
     def _keep_details(self, details: list[dict[str, Any]], *, whole: bool) -> None:
         """OpenRouter streams each signed block in pieces, and wants it back in one."""
         for detail in details:
-            self._details_size += len(msgspec.json.encode(detail))
-            if self._details_size > MAX_REPLY_CHARS or len(self._details) > MAX_PARTS:
+            self._weigh(detail)
+            if len(self._details) > MAX_PARTS:
                 raise malformed("the reasoning does not end", retry=False)
             last = self._details[-1] if self._details and not whole else {}
             field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(
                 str(detail.get("type"))
             )
             if field and all(last.get(name) == detail.get(name) for name in ("type", "index")):
-                text = f"{last.get(field) or ''}{detail.get(field) or ''}"
+                # With no other reference to it, the text grows in place and is not copied.
+                text = str(last.pop(field, None) or "")
+                text += str(detail.get(field) or "")
                 last.update({name: value for name, value in detail.items() if value})
                 last[field] = text
             else:
                 self._details.append(detail)
         self._draft.progress += 1
         self._draft.reasoning("", opaque={"reasoning_details": self._details})
+
+    def _weigh(self, kept: dict[str, Any]) -> None:
+        """JSON that goes into the journal, and back to the server, just as it came."""
+        if nests_too_deeply(kept):
+            raise malformed("the reply nests too deeply")
+        self._kept_size += len(msgspec.json.encode(kept))
+        if self._kept_size > MAX_REPLY_CHARS:
+            raise malformed("the reply does not end; set max_output_tokens", retry=False)
 
     def _finish(self, reason: str) -> None:
         overflowed = reason == "model_context_window_exceeded" and self._draft.empty

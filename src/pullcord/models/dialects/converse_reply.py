@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from pullcord.core.events import Finish
-from pullcord.models.dialects.errors import error_fields, failed_finish
+from pullcord.models.dialects.errors import error_fields, failed_finish, payload_of
 from pullcord.models.draft import Draft
 from pullcord.models.faults import ErrorFields, ProviderError
 
@@ -107,10 +107,7 @@ class ConverseReader:
             self._end(ending)
             draft.ended = draft.finish is not None and bool(draft.counts)
         elif event.exception:
-            try:
-                payload = msgspec.json.decode(event.exception.payload)
-            except msgspec.DecodeError:
-                payload = event.exception.payload
+            payload = payload_of(event.exception.payload.encode())
             raise ProviderError(aws_error(event.exception.type, payload))
 
     def whole(self, body: bytes) -> None:
@@ -162,7 +159,7 @@ def aws_error(error_type: str, payload: Any, status: int | None = None) -> Error
     if name.lower() in ("modelerrorexception", "modelstreamerrorexception"):
         # Their own status is 424, which says only that the model behind Bedrock failed.
         original = body.get("originalStatusCode")
-        status = original if isinstance(original, int) and original >= 400 else None
+        status = original if isinstance(original, int) and 400 <= original < 600 else None
     fields = error_fields(payload, "bedrock", status)
     message = " ".join(
         str(body[k]) for k in ("message", "Message", "originalMessage") if body.get(k)

@@ -1,9 +1,11 @@
 """Reading the error bodies of providers, and of the gateways in front of them."""
 
+import contextlib
 from typing import Any
 
 import msgspec
 
+from pullcord.core.codec import nests_too_deeply
 from pullcord.core.errors import ErrorKind
 from pullcord.models.faults import ErrorFields, ProviderError
 
@@ -16,10 +18,10 @@ _ZAI_CODES = {
 
 def payload_of(body: bytes) -> Any:
     """The JSON value of an error's body, or else its text."""
-    try:
-        return msgspec.json.decode(body)
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        return body.decode(errors="replace")
+    with contextlib.suppress(ValueError, RecursionError):
+        if not nests_too_deeply(payload := msgspec.json.decode(body)):
+            return payload
+    return body.decode(errors="replace")
 
 
 def failed_finish(reason: str, kind: ErrorKind | None = None) -> ProviderError:
@@ -55,12 +57,13 @@ def error_fields(payload: Any, provider: str, status: int | None = None) -> Erro
         message=message or ("" if codes else msgspec.json.encode(payload).decode()),
         status=status,
         codes=codes,
-        retry_after_s=hint if isinstance(hint, int | float) and hint < 1e9 else None,
+        retry_after_s=hint if isinstance(hint, int | float) and 0 <= hint < 1e9 else None,
         kind=_ZAI_CODES.get(codes[0]) if provider == "zai" and codes else None,
-        window=_positive(error.get("n_ctx")),
-        prompt_tokens=_positive(error.get("n_prompt_tokens")),
+        window=_tokens(error.get("n_ctx")),
+        prompt_tokens=_tokens(error.get("n_prompt_tokens")),
     )
 
 
-def _positive(value: object) -> int | None:
-    return value if isinstance(value, int) and value > 0 else None
+def _tokens(value: object) -> int | None:
+    """Not `true`, which Python counts as an int but the journal could not read back as one."""
+    return value if type(value) is int and 0 < value < 2**40 else None
