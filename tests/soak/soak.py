@@ -1,0 +1,140 @@
+"""Runs the turns in rounds, and takes a census whenever a round is over."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from unittest import mock
+
+from pullcord import Operator, Runtime
+from tests.simulation.checker import Broken
+from tests.soak import audit, census, plans
+from tests.soak.agents import make_agents
+from tests.soak.provider import Provider
+from tests.soak.users import Users
+
+AT_ONCE = 48
+EVERYONE = Operator("soak")
+
+
+@dataclass
+class Report:
+    mix: Counter = field(default_factory=Counter)
+    memory: list = field(default_factory=list)
+    problems: list = field(default_factory=list)
+    """Pairs of a rule and how it was broken."""
+
+    @property
+    def missing(self):
+        return [kind for kind in audit.KINDS if not self.mix[kind]]
+
+
+async def soak(folder, *, turns, seed=0, journal=None, rounds=10, patience_s=20, progress=None):
+    """`patience_s` is how long a turn may take, and how long things may take to be let go of."""
+    report, trails = Report(), folder.resolve() / "trails"
+    trails.mkdir()
+    journal = journal or folder / "soak.db"
+    await _fix_the_loops_threads()
+    # The shell remembers its last background commands. Filling that would look like a leak.
+    few_remembered = mock.patch("pullcord.tools.shell_background.MAX_REMEMBERED", 4)
+    with Provider(seed, trails) as provider, _listening(report.problems), few_remembered:
+        agents = make_agents(provider.urls, trails)
+        unopened = await census.holdings([], trails)
+        settings = {"approval_timeout": plans.SHORT_S, "max_calls": AT_ONCE // 2}
+        async with Runtime(journal, **settings) as runtime, Runtime(journal) as other:
+            users = Users(runtime, other, agents, trails, report.mix)
+
+            def count():
+                return census.holdings([runtime, other], trails)
+
+            baseline = await _baseline(users, count)
+            for round in range(rounds):
+                numbers = range(turns * round // rounds, turns * (round + 1) // rounds)
+                waiting = (plans.Plan(seed, number) for number in numbers)
+                players = [_play(users, waiting, report, patience_s) for _ in range(AT_ONCE)]
+                await asyncio.gather(*players)
+                report.problems += await _until_idle(runtime, patience_s)
+                report.problems += await census.excess(baseline, count, patience_s)
+                report.memory.append(census.Memory.now(numbers.stop))
+                if progress is not None:
+                    progress(report)
+            report.problems += census.growth(report.memory)
+            mix, problems = await audit.audit(other, trails)
+        report.mix += mix
+        report.problems += problems
+        left = await census.excess(unopened, lambda: census.holdings([], trails), patience_s)
+        report.problems += [(f"{kind} after closing", detail) for kind, detail in left]
+        report.problems += [("valid_requests", why) for why in provider.refusals()]
+    return report
+
+
+async def _baseline(users, count):
+    """What two open runtimes hold that have started all their helpers, and run no tool."""
+    agent = users.agents[plans.DIALECTS[0]]
+    turn = await users.runtime.start(agent, "Hello")
+    await (await users.other.turn(turn.id)).result()
+    await turn.result()
+    await _until_idle(users.runtime, 60)
+    return await count()
+
+
+async def _play(users, waiting, report, patience_s):
+    for plan in waiting:
+        try:
+            async with asyncio.timeout(max(patience_s, 60)):
+                await users.play(plan)
+        except* Broken as group:
+            report.problems += [(e.rule, f"t{plan.name}: {e.args[1]}") for e in group.exceptions]
+        except* Exception as group:
+            detail = "".join(traceback.format_exception(group.exceptions[0]))
+            report.problems.append(("callers_get_an_answer", f"t{plan.name}: {detail}"))
+
+
+async def _until_idle(runtime, patience_s):
+    give_up_at = time.monotonic() + max(patience_s, 60)
+    while work := await runtime.work(principal=EVERYONE):
+        if time.monotonic() > give_up_at:
+            return [("all_work_ends", str(work))]
+        await asyncio.sleep(0.05)
+    return []
+
+
+async def _fix_the_loops_threads():
+    """The loop's own pool grows by chance and never shrinks, so it gets one thread, at once."""
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(1, "asyncio"))
+    await asyncio.to_thread(int)
+
+
+@contextlib.contextmanager
+def _listening(problems):
+    """Whatever would have gone to the terminal as an error is a problem."""
+
+    def complain(text):
+        problems.append(("no_complaints", text))
+
+    def raised(hook):
+        complain("".join(traceback.format_exception(hook.exc_value)))
+
+    gc.collect()  # What was dropped earlier is not this run's.
+    handler = logging.Handler(logging.ERROR)
+    handler.emit = lambda record: complain(handler.format(record))
+    hooks = sys.unraisablehook, threading.excepthook
+    sys.unraisablehook = threading.excepthook = raised
+    logging.root.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", ResourceWarning)
+            warnings.simplefilter("error", RuntimeWarning)
+            yield
+    finally:
+        logging.root.removeHandler(handler)
+        sys.unraisablehook, threading.excepthook = hooks
