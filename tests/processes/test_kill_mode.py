@@ -315,7 +315,9 @@ async def test_many_turns_prepare_with_one_worker_and_close_leaves_nothing():
         await pid_of(host)
     assert set(me.children(True)) <= children
     assert me.num_fds() <= fds
-    assert not [t for t in set(threading.enumerate()) - threads if "pullcord" in t.name]
+    new = {thread.name for thread in set(threading.enumerate()) - threads}
+    # The timers' thread is the whole process's, and leaves by itself a second after its last timer.
+    assert {name for name in new if "pullcord" in name} <= {"pullcord-deadlines"}
 
 
 def test_frames_survive_any_split():

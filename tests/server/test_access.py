@@ -136,7 +136,7 @@ async def test_a_bad_body_is_refused_before_any_turn(serve, stage):
         (b" " * 10_001, 413, "body_too_large"),
         (endless(), 413, "body_too_large"),
         (b"[" * 9 + b"]" * 9, 413, "body_too_deep"),
-        (b"[" * 9000, 413, "body_too_deep"),
+        (b"[" * 4500 + b"]" * 4500, 413, "body_too_deep"),
         (b"[" * 8 + b"]" * 8, 400, "invalid_request"),
         (rb'{"agent": "helper", "prompt": "\ud800"}', 400, "invalid_json"),
         (b"\xff", 400, "invalid_json"),
