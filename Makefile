@@ -51,7 +51,7 @@ LLAMA := $(or $(shell command -v llama-server),.tools/llama/bin/llama-server)
 LLAMA_PACKAGE := $(if $(filter Darwin,$(shell uname)),llama.cpp,llama.cpp=*=cpu*)
 NEWEST := .tools/python3.14/bin/python
 
-.PHONY: test-real test-newest-python
+.PHONY: test-real test-newest-python test-all-pythons
 
 test-real: $(READY) $(LLAMA) $(WEIGHTS)
 	$(BIN)/pytest -q -m real
@@ -59,15 +59,23 @@ test-real: $(READY) $(LLAMA) $(WEIGHTS)
 # Threads are interrupted by one mechanism on 3.11 and by another from 3.12 on.
 test-newest-python: $(NEWEST) | $(UV)
 	UV_PROJECT_ENVIRONMENT=.tools/venv3.14 $(UV) run --quiet --frozen --python $(NEWEST) \
-		pytest -q -n 2 tests/work tests/processes
+		pytest -q -n 2 tests/work tests/processes tests/fuzz
+
+# The whole suite on each, one after another. With `make -k`, a failure does not hide the later ones.
+PYTHONS := 3.11 3.12 3.13 3.14
+test-all-pythons: $(PYTHONS:%=test-python%)
+
+.PHONY: $(PYTHONS:%=test-python%)
+$(PYTHONS:%=test-python%): test-python%: .tools/python%/bin/python | $(UV)
+	UV_PROJECT_ENVIRONMENT=.tools/venv$* $(UV) run --quiet --frozen --python $< pytest -q -n 2
 
 .tools/llama/bin/llama-server:
 	@command -v micromamba >/dev/null || { echo "Put llama.cpp's llama-server on PATH, or install micromamba so that make can fetch it." >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/llama --override-channels -c conda-forge '$(LLAMA_PACKAGE)'
 
-$(NEWEST):
-	@command -v micromamba >/dev/null || { echo "Install micromamba so that make can fetch Python 3.14, or pass NEWEST=/path/to/python." >&2; exit 1; }
-	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/python3.14 --override-channels -c conda-forge python=3.14
+.tools/python%/bin/python:
+	@command -v micromamba >/dev/null || { echo "Install micromamba so that make can fetch Python $*." >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/python$* --override-channels -c conda-forge python=$*
 
 $(WEIGHTS): tests/real/make_model.py | $(UV)
 	UV_PROJECT_ENVIRONMENT=.tools/convert $(UV) run --quiet --frozen --only-group real \
@@ -149,6 +157,10 @@ bench-cluster: $(READY) $(TEMPORAL)
 	@command -v micromamba >/dev/null || { echo "Put Temporal's command on PATH, or install micromamba so that make can fetch it." >&2; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/temporal --override-channels -c conda-forge temporalio-cli
 
-.PHONY: soak
+.PHONY: soak fuzz
 soak: $(READY)
 	$(BIN)/python -m tests.soak --turns 10000
+
+# atheris has wheels for few platforms, so it is fetched only here.
+fuzz: $(READY)
+	$(UV) run --quiet --no-sync --with 'atheris>=3,<4' python -m tests.fuzz
