@@ -67,7 +67,7 @@ def _nothing_to_resume(row: TurnRow) -> bool:
 
 
 def _items(row: TurnRow, samples: Mapping[str, Sample]) -> Iterator[Work]:
-    owner = str(row.owner) if row.owner else None
+    owner = str(row.owner) if row.owner and not row.unclaimed else None
     if not row.status.ended:
         yield Work(
             id=row.id,
@@ -81,7 +81,7 @@ def _items(row: TurnRow, samples: Mapping[str, Sample]) -> Iterator[Work]:
         )
     for item in row.summary.work:
         item = replace(item, parent_id=row.id, principal=row.principal, owner=owner)
-        if row.orphaned:
+        if row.ownerless:
             yield replace(item, status=Status.ORPHANED)
             continue
         sample = samples.get(item.id, Sample())
