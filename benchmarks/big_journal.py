@@ -9,9 +9,9 @@ import sys
 import time
 
 from benchmarks.bare import quick
-from benchmarks.harness import heading, medians, row, scratch_folder
+from benchmarks.harness import heading, medians, ratio_row, scratch_folder
 from benchmarks.model_server import model_server
-from pullcord import Agent, Model, Operator, Runtime
+from pullcord import Agent, Model, Operator, Runtime, Turn
 from pullcord.events import TextDelta
 from pullcord.runtime import hosting
 
@@ -37,7 +37,7 @@ async def main():
                     functools.partial(_time_ms, operation, agent, empty, beside_empty),
                     functools.partial(_time_ms, operation, agent, big, beside_big),
                 )
-                row(name, big_ms / empty_ms, "x", 2, f"{big_ms:.2f} / {empty_ms:.2f} ms")
+                ratio_row(name, empty_ms, big_ms, "ms", 2)
 
 
 def _operations(url):
@@ -65,7 +65,7 @@ async def _time_ms(operation, agent, runtime, other):
     began = time.perf_counter()
     outcome = await operation(turn, other)
     took_s = time.perf_counter() - began
-    if isinstance(outcome, type(turn)):
+    if isinstance(outcome, Turn):
         await outcome.result()
     await turn.cancel()
     return took_s * 1000

@@ -4,11 +4,14 @@ Each function gives the medians of two contenders, whose rounds alternate.
 """
 
 import gc
-import statistics
 import time
 
+import aiohttp
+
 from benchmarks.bare import bare_turn, quick
-from pullcord import Agent, Budget
+from benchmarks.harness import heading, medians, ratio_row, scratch_folder
+from benchmarks.model_server import model_server
+from pullcord import Agent, Budget, Model, Runtime
 from pullcord.events import TextDelta
 
 STEPS = 200
@@ -20,9 +23,24 @@ LONG_ROUNDS = 3
 MS, US = 1e-3, 1e-6
 
 
+async def main():
+    with model_server() as url, model_server(lean=True) as lean_url, scratch_folder() as folder:
+        model, lean = (Model("compatible:scripted", base_url=each) for each in (url, lean_url))
+        async with Runtime(folder / "journal.db") as runtime, aiohttp.ClientSession() as http:
+            heading("CPU time, over that of a bare aiohttp loop")
+            for name, server in ((f"a step, of {STEPS}", model), ("the same, lean server", lean)):
+                ratio_row(name, *await cpu_per_step_ms(runtime, server, http), "ms", 1.5)
+            for name, paced in (("a chunk, in a burst", False), ("a chunk, paced", True)):
+                figures = await cpu_per_chunk_us(runtime, model, http, paced=paced)
+                ratio_row(name, *figures, "us", 1.5)
+            heading(f"CPU time for a step, over our own at {STEPS} steps")
+            figures = await cpu_per_step_as_history_grows_ms(runtime, lean)
+            ratio_row(f"a step, of {MANY_STEPS:,}", *figures, "ms", 2)
+
+
 async def cpu_per_step_ms(runtime, model, http):
     """The bare loop's and Pullcord's."""
-    return await _medians(
+    return await medians(
         ROUNDS,
         lambda: _cpu_each(bare_turn(http, model.base_url, f"steps {STEPS}"), STEPS, MS),
         lambda: _cpu_each(_steps(runtime, model, STEPS), STEPS, MS),
@@ -31,7 +49,7 @@ async def cpu_per_step_ms(runtime, model, http):
 
 async def cpu_per_step_as_history_grows_ms(runtime, model):
     """Pullcord's at `STEPS` and at `MANY_STEPS`. Give it the lean server, or it takes minutes."""
-    return await _medians(
+    return await medians(
         LONG_ROUNDS,
         lambda: _cpu_each(_steps(runtime, model, STEPS), STEPS, MS),
         lambda: _cpu_each(_steps(runtime, model, MANY_STEPS), MANY_STEPS, MS),
@@ -56,7 +74,7 @@ async def cpu_per_chunk_us(runtime, model, http, *, paced=False):
         pieces = [event.text async for event in turn.events() if isinstance(event, TextDelta)]
         return "".join(pieces).count("word")
 
-    return await _medians(
+    return await medians(
         LONG_ROUNDS if paced else ROUNDS,
         lambda: _cpu_each(bare(), count, US),
         lambda: _cpu_each(ours(), count, US),
@@ -67,12 +85,6 @@ async def _steps(runtime, model, count):
     agent = Agent(model, tools=[quick], budget=Budget(steps=count + 1))
     result = await agent.run(f"steps {count}", runtime=runtime)
     return sum(call.outcome == "completed" for call in result.calls)
-
-
-async def _medians(rounds, *contenders):
-    """The first round only warms up."""
-    figures = [[await contender() for contender in contenders] for _ in range(rounds + 1)]
-    return [statistics.median(column) for column in zip(*figures[1:], strict=True)]
 
 
 async def _cpu_each(work, count, unit_s):

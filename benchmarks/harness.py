@@ -18,6 +18,10 @@ def row(name, figure, unit, target=None, note=""):
     print(f"  {name:<40}{figure:>8.2f} {unit:<4}{verdict:<21}{note}".rstrip(), flush=True)
 
 
+def ratio_row(name, baseline, figure, unit, target):
+    row(name, figure / baseline, "x", target, f"{figure:.2f} / {baseline:.2f} {unit}")
+
+
 async def medians(rounds, *contenders):
     """Each contender's median figure. They take turns, and the first round only warms up."""
     figures = [[await contender() for contender in contenders] for _ in range(rounds + 1)]

@@ -13,7 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.harness import heading, medians, row, scratch_folder
+from benchmarks.harness import heading, medians, ratio_row, scratch_folder
 from benchmarks.model_server import model_server
 from pullcord import Agent, Model, Runtime
 
@@ -73,8 +73,7 @@ async def _measure():
                     functools.partial(_as_tool_s, runtime, agent, work),
                 )
                 name = f"Python {platform.python_version()}, {work.__name__.replace('_', ' ')}"
-                note = f"{tool_s * 1000:.0f} / {plain_s * 1000:.0f} ms"
-                row(name, tool_s / plain_s, "x", target, note)
+                ratio_row(name, plain_s * 1000, tool_s * 1000, "ms", target)
 
 
 async def _as_tool_s(runtime, agent, work):

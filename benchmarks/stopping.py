@@ -11,7 +11,7 @@ import time
 import aiohttp
 
 from benchmarks.bare import bare_turn
-from benchmarks.harness import heading, row, scratch_folder
+from benchmarks.harness import heading, medians, row, scratch_folder
 from benchmarks.model_server import model_server
 from pullcord import Agent, Model, Runtime
 from pullcord.events import CallProgress, TextDelta
@@ -89,9 +89,9 @@ async def bare_stream_ms(http, model):
         began = time.monotonic()
         turn.cancel()
         await asyncio.wait([turn])
-        return [time.monotonic() - began]
+        return (time.monotonic() - began) * 1000
 
-    return (await _medians_ms(once))[0]
+    return (await medians(ROUNDS, once))[0]
 
 
 async def stop_ms(runtime, model, prompt, cancel):
@@ -113,7 +113,8 @@ async def stop_ms(runtime, model, prompt, cancel):
         await turn.result()
         return (work.left_at or confirmed_at) - began, confirmed_at - began
 
-    return await _medians_ms(once)
+    rounds = [await once() for _ in range(ROUNDS + 1)]
+    return [statistics.median(column) * 1000 for column in zip(*rounds[1:], strict=True)]
 
 
 async def timed_cancel(runtime, turn_id):
@@ -136,11 +137,6 @@ async def start_canceller(journal):
         return json.loads(await process.stdout.readline())
 
     return process, cancel
-
-
-async def _medians_ms(once):
-    rounds = [await once() for _ in range(ROUNDS + 1)]
-    return [statistics.median(column) * 1000 for column in zip(*rounds[1:], strict=True)]
 
 
 async def _cancel_on_request(journal):

@@ -36,14 +36,16 @@ async def main():
                 starts = [_streaming(runtime, agent, readers) for _ in range(TURNS)]
                 turns = await asyncio.gather(*starts)
             each_kib = (_rss_kib() - before_kib) / TURNS
-            began = time.monotonic()  # The monotonic clock is the same in every process.
+            await asyncio.sleep(0.5)  # For what piled up behind the collection just now.
+            # The monotonic clock is the same in every process of a machine.
+            began, began_cpu_s = time.monotonic(), time.process_time()
             receipts = await asyncio.gather(*(turn.cancel() for turn in turns))
-            confirmed_s = time.monotonic() - began
+            confirmed_s, cpu_s = time.monotonic() - began, time.process_time() - began_cpu_s
             assert all(each.confirmed and each.status == "cancelled" for each in receipts)
             closed_s = float((await server.communicate(b""))[0]) - began
     heading(f"{TURNS:,} turns, each with a reader, streaming {WORDS_PER_S} words a second")
     row("memory for each", each_kib, "KiB", 150)
-    row("all stopped and confirmed", confirmed_s, "s", 1)
+    row("all stopped and confirmed", confirmed_s, "s", 1, f"{cpu_s:.2f} s of CPU")
     row("the server has seen all disconnect", closed_s, "s", 1)
 
 
