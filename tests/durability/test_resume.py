@@ -14,7 +14,17 @@ from pullcord.testing import Call, Hold, ScriptedModel
 from pullcord.turn.takeover import MAX_CRASHES
 from tests.durability.crashes import crash_and_resume
 from tests.durability.owners import Owners, let_go, make_agent, noted, notes
-from tests.durability.support import checked, first, locked, outcomes, said, soon, sql, until
+from tests.durability.support import (
+    checked,
+    first,
+    in_postgres,
+    locked,
+    outcomes,
+    said,
+    soon,
+    sql,
+    until,
+)
 from tests.simulation.checker import check_journal, of
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="It forks and sends signals.")
@@ -179,7 +189,9 @@ async def test_a_frozen_owner_is_replaced_and_then_cannot_write_and_stops_its_wo
     log = await scene.runtime.log("t")
     owner.send(signal.SIGCONT)
     await owner.exited()
-    assert notes(scene.folder, "stopped") == [["held", "superseded"]]
+    # On PostgreSQL it sees that its lease is gone before it learns who has the turn.
+    reason = "shutdown" if in_postgres(scene.runtime.journal) else "superseded"
+    assert notes(scene.folder, "stopped") == [["held", reason]]
     assert notes(scene.folder, "exit") == [["OwnerReplaced"]]
     assert (await scene.runtime.log("t"), len(scene.model.requests)) == (log, 2)
 

@@ -99,8 +99,9 @@ class Process(Endpoint):
 
 def environment(folder):
     kept = {name: value for name, value in os.environ.items() if not name.startswith("PULLCORD_")}
+    journal = os.environ.get("PULLCORD_JOURNAL", "")
     return kept | {
-        "PULLCORD_JOURNAL": str(folder / "journal.db"),
+        "PULLCORD_JOURNAL": journal if "://" in journal else str(folder / "journal.db"),
         "PULLCORD_MODELS": str(folder / "models"),
         "HF_HUB_OFFLINE": "1",
     }

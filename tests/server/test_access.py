@@ -172,6 +172,7 @@ async def test_a_principal_at_its_limits_can_still_stop_its_work(serve, runtime,
         await start(ann)
 
 
+@pytest.mark.sqlite
 async def test_the_keys_command_acts_on_a_running_server(serve, tmp_path):
     server = await serve()
     made = json.loads(command(tmp_path, "keys", "create", "ann", "--operator", "--json").stdout)
