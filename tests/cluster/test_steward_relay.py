@@ -73,6 +73,18 @@ async def test_a_server_that_cannot_host_it_shows_asks_and_cancels_it(cluster, r
     await until(lambda: not cluster.rows("relayed"))
 
 
+async def test_a_worker_holds_it_for_a_server_that_dispatches(cluster, runtime, temporal):
+    through = ["--temporal", temporal.address, "--temporal-task-queue", cluster.url.rpartition("/")[2]]
+    cluster.start("gpu", "worker", *through)
+    cluster.start("api", "serve", "--port", "0", *through, memory=1)
+    server = served.Endpoint(await cluster.address("api"))
+    await held(runtime, "gpu", among=["api"])
+    async with server.http() as http:
+        for agent in ("steward", "assistant"):
+            turn = await served.ended(http, await served.start(http, agent=agent))
+            assert (turn["status"], turn["output"]) == ("completed", "gpu")
+
+
 async def test_a_stop_that_the_holder_does_not_answer_is_not_confirmed(cluster, runtime):
     holder = cluster.start("gpu", lease=60)
     pid = (await held(runtime, "gpu")).placed.pid
