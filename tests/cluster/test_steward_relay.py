@@ -4,6 +4,7 @@ import asyncio
 import signal
 
 import psutil
+import psycopg
 import pytest
 
 from pullcord import Agent, Runtime, steward
@@ -74,7 +75,7 @@ async def test_a_server_that_cannot_host_it_shows_asks_and_cancels_it(cluster, r
 
 
 async def test_a_worker_holds_it_for_a_server_that_dispatches(cluster, runtime, temporal):
-    through = ["--temporal", temporal.address, "--temporal-task-queue", cluster.url.rpartition("/")[2]]
+    through = ["--temporal", temporal.address, "--temporal-task-queue", "steward"]
     cluster.start("gpu", "worker", *through)
     cluster.start("api", "serve", "--port", "0", *through, memory=1)
     server = served.Endpoint(await cluster.address("api"))
@@ -116,6 +117,8 @@ async def test_the_request_of_a_node_that_dies_is_dropped(cluster, runtime):
     asker = cluster.start("desk", "run", "Hi", memory=1, lease=2)
     asker.stdin.close()
     await until(lambda: "gpu.." in cluster.log("desk"))
+    with psycopg.connect(cluster.url) as db:  # As if left by the dead, for a holder long gone.
+        db.execute("INSERT INTO relayed VALUES ('relay_0', 0, 'engine_0', 'owner_0', '{}')")
     asker.kill()
     await until(lambda: cluster.engines.seen("gpu", "disconnect") and not cluster.rows("relayed"))
 

@@ -1,6 +1,7 @@
 """A node on a machine of its own: `python -m tests.steward.node HOST GIGABYTES [COMMAND...]`.
 
-With no command it is a program that keeps the model of the current folder's pullcord.toml.
+With no command it is a program that needs the model of the current folder's pullcord.toml, and
+with `offer` one that only offers to serve it. Either closes when its input does.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ from pullcord import Runtime, config
 from pullcord.cli.engines import join_as_node
 from pullcord.journal import owners
 from pullcord.steward import LocalModel, child, machine
-from pullcord.steward.nodes import asking
+from pullcord.steward.nodes import asking, election
 
 
 async def keep(*, asks):
@@ -26,7 +27,7 @@ if __name__ == "__main__":
     socket.gethostname = owners._machine = lambda: host
     machine._memory_bytes = lambda: float(gigabytes) * 1e9
     child.GRACE_S = 0.1
-    asking.CONFIRM_S = 30  # No load may turn a confirmed stop into an unknown one.
+    asking.CONFIRM_S = election.DEFER_S = 30  # No load may make another node seem to be silent.
     if command in ([], ["offer"]):
         asyncio.run(keep(asks=not command))
     else:

@@ -8,7 +8,7 @@ const SILENCE_MS = 16_000; // Three of the server's keep-alives.
 let skewS = 0;
 
 /** `status` is 0 when no answer came, in which case the request may still have been acted on. */
-export class ApiError extends Error {
+class ApiError extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;

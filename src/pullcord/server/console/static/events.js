@@ -8,7 +8,7 @@ const textOf = (message, type = "text") =>
     .map((p) => p.text)
     .join("");
 
-export const inputText = (message) =>
+const inputText = (message) =>
   message.parts.map((part) => (part.type === "text" ? part.text : "[image]")).join("\n");
 
 export const handlers = {
