@@ -22,7 +22,16 @@ def main():
     options = parser.parse_args()
     folder, began = Path(tempfile.mkdtemp(prefix="pullcord-soak-")), time.monotonic()
 
+    seen = Counter()
+
+    def show_new_problems(report):
+        for rule, detail in report.problems[seen.total() :]:
+            seen[rule] += 1
+            if seen[rule] <= SHOWN_PER_RULE:
+                print(f"{rule}: {detail}")
+
     def progress(report):
+        show_new_problems(report)
         memory = report.memory[-1]
         print(
             f"{memory.turns:>7} turns {time.monotonic() - began:>5.0f} s {memory.blocks:>9} blocks "
@@ -33,11 +42,7 @@ def main():
     report = asyncio.run(soak(folder, **vars(options), progress=progress))
     for kind, count in sorted(report.mix.items()):
         print(f"{count:>7}  {kind}")
-    seen = Counter()
-    for rule, detail in report.problems:
-        seen[rule] += 1
-        if seen[rule] <= SHOWN_PER_RULE:
-            print(f"{rule}: {detail}")
+    show_new_problems(report)
     if report.missing:
         print(f"These never happened: {', '.join(report.missing)}.")
     if seen:
