@@ -8,7 +8,8 @@ from pullcord import Agent, UsageError
 from pullcord.core.codec import MAX_NESTING, decode_event, nests_too_deeply
 from pullcord.core.messages import AssistantMessage, Text, ToolCall, ToolMessage
 from pullcord.models.dialects import chat_reply
-from pullcord.models.dialects.errors import error_fields, payload_of
+from pullcord.models.dialects.errors import payload_of
+from pullcord.models.dialects.gemini_reply import google_error
 from pullcord.models.draft import Draft
 from pullcord.testing import Call, HttpError, Raw, ScriptedModel
 from tests.models.support import delta, frames
@@ -50,7 +51,7 @@ async def test_a_status_from_behind_bedrock_that_is_none(runtime):
 
 def test_an_error_body_at_any_depth_is_read():
     for depth in [*range(800, 1000), *range(1400, 1500)]:
-        assert error_fields(payload_of(nested(depth).encode()), "vllm").message
+        assert google_error(payload_of(nested(depth).encode())).message
 
 
 @pytest.mark.parametrize(
