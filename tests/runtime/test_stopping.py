@@ -288,7 +288,9 @@ def test_a_loop_that_shuts_down_under_an_unclosed_runtime_ends_the_turn(script):
     agent = Agent(script(Call("wait", {"label": "it"})).model, tools=[WAITERS["sync"]])
 
     async def forget():
-        await first(await Runtime().start(agent, "go", turn_id="t"), ev.CallProgress)
+        runtime = Runtime()
+        await first(await runtime.start(agent, "go", turn_id="t"), ev.CallProgress)
+        await runtime._services.models.close()  # Or aiohttp rightly complains of it at exit.
 
     async def look():
         async with Runtime() as runtime:
