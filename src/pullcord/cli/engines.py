@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from pullcord.journal import Store
 from pullcord.runtime.hosting import journal_of
 from pullcord.runtime.runtime import Runtime
 
@@ -26,7 +25,7 @@ async def join_as_node(runtime: Runtime, file: "Config", models: Iterable["Model
 
 
 async def running_engines(runtime: Runtime) -> list["StewardStatus"]:
-    rows = await (await journal_of(runtime)).read(Store.stewards)
+    rows = await (await journal_of(runtime)).read(lambda store: store.stewards.all())
     if not any(row.owner for row in rows):
         return []
     from pullcord.steward.control import every_status  # It is slow to import.

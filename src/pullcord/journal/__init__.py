@@ -2,7 +2,9 @@
 
 from pullcord.journal.journal import Journal, Unreachable
 from pullcord.journal.locations import default_location, journal_at
-from pullcord.journal.store import StewardRow, Store, TurnRow
+from pullcord.journal.rows import TurnRow
+from pullcord.journal.stewards import StewardRow
+from pullcord.journal.store import Store
 
 __all__ = [
     "Journal",

@@ -5,69 +5,26 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
-from pullcord.core.codec import decode_event, encode_event
-from pullcord.core.errors import JournalError, OwnerReplaced
+from pullcord.core.codec import encode_event
+from pullcord.core.errors import OwnerReplaced
 from pullcord.core.events import Event, StopRequested, WorkDetached, WorkSettled
-from pullcord.core.outcomes import Outcome, Status, WorkKind
+from pullcord.core.outcomes import Outcome, WorkKind
 from pullcord.core.summary import Sample, Summary
 from pullcord.journal.dispatched import DispatchedTurns
 from pullcord.journal.keys import Keys
 from pullcord.journal.owners import Owner
 from pullcord.journal.relayed import Relayed
+from pullcord.journal.rows import SELECT_TURNS, TurnRow, damaged, stored_event, turn_row
 from pullcord.journal.served import ServedTurns
 from pullcord.journal.sql import Database, Rows
+from pullcord.journal.stewards import Stewards
 
 FORGET_OWNERS_AFTER_S = 86_400
-_TURNS = """
-    SELECT t.key, t.principal, t.id, t.conversation, t.agent, t.created_at, t.seq, t.epoch,
-           t.summary, a.samples, o.id, o.host, o.machine, o.pid, o.birth, o.lease_until, d.turn
-    FROM {} LEFT JOIN owners o ON o.id = t.owner LEFT JOIN dispatched d ON d.turn = t.key
-    WHERE {} ORDER BY t.key"""
 _ANY_TURN = "turns t LEFT JOIN active a ON a.turn = t.key"
 # CROSS JOIN fixes the order, so that the cost follows what is active and not what is stored.
 _ACTIVE_TURN = "active a CROSS JOIN turns t"
 _TOP_LEVEL = "id NOT LIKE '%.%'"
-
-
-class TurnRow(Struct, frozen=True):
-    key: int
-    principal: str
-    id: str
-    conversation: str
-    agent: str
-    created_at: float
-    seq: int
-    epoch: int
-    summary: Summary
-    samples: dict[str, Sample]
-    owner: Owner | None
-    orphaned: bool
-    """It has work to answer for, no live owner, and no worker to come."""
-    unclaimed: bool = False
-    """It was dispatched and has no live owner, so it waits for a worker."""
-
-    @property
-    def ownerless(self) -> bool:
-        return self.orphaned or self.unclaimed
-
-    @property
-    def status(self) -> Status:
-        status = Status.QUEUED if self.unclaimed else self.summary.status
-        return Status.ORPHANED if self.orphaned and not status.ended else status
-
-
-class StewardRow(Struct, frozen=True):
-    id: str
-    name: str
-    updated_at: float
-    report: str
-    """What the steward last said of itself, as JSON."""
-    orders: str
-    """What operators have asked of it, as JSON."""
-    owner: Owner | None
-    """None unless it is alive."""
 
 
 class Store:
@@ -75,10 +32,30 @@ class Store:
 
     def __init__(self, db: Database) -> None:
         self._db = db
-        self.keys, self.served = Keys(db), ServedTurns(db, self.lock)
-        self.dispatched, self.relayed = DispatchedTurns(db), Relayed(db)
         self.appended: list[tuple[int, Sequence[Event]]] = []
         """What this transaction added, for waking watchers once it is committed."""
+
+    # Made when asked for, since most transactions use none of them.
+
+    @property
+    def keys(self) -> Keys:
+        return Keys(self._db)
+
+    @property
+    def served(self) -> ServedTurns:
+        return ServedTurns(self._db, self.lock)
+
+    @property
+    def dispatched(self) -> DispatchedTurns:
+        return DispatchedTurns(self._db)
+
+    @property
+    def relayed(self) -> Relayed:
+        return Relayed(self._db)
+
+    @property
+    def stewards(self) -> Stewards:
+        return Stewards(self._db, self)
 
     def now(self) -> float:
         return time.time()
@@ -159,13 +136,13 @@ class Store:
     def events(self, key: int, after: int = 0, tags: Collection[str] = ()) -> list[Event]:
         chosen = f" AND tag IN ({', '.join('?' * len(tags))})" if tags else ""
         query = f"SELECT tag, body FROM events WHERE turn = ? AND seq > ?{chosen} ORDER BY seq"
-        return [_decode(*row) for row in self._db.execute(query, (key, after, *tags))]
+        return [stored_event(*row) for row in self._db.execute(query, (key, after, *tags))]
 
     def news(self, heads: Mapping[int, int]) -> dict[int, list[Event]]:
         """For each turn in `heads`, the events after the `seq` given there."""
         found: dict[int, list[Event]] = {}
         for key, tag, body in self._events_after(heads):
-            found.setdefault(key, []).append(_decode(tag, body))
+            found.setdefault(key, []).append(stored_event(tag, body))
         return found
 
     def append(
@@ -217,35 +194,6 @@ class Store:
     def resign(self, owner: Owner) -> None:
         self._db.execute("DELETE FROM owners WHERE id = ?", (owner.id,))
 
-    # Stewards
-
-    def stewards(self) -> list[StewardRow]:
-        """The one that reported last comes first."""
-        self.lock("stewards")
-        found, now = [], self.lease_time()
-        for row in self._db.execute(
-            "SELECT s.id, s.name, s.updated_at, s.report, s.orders, o.id, o.host, o.machine, o.pid,"
-            " o.birth, o.lease_until FROM stewards s LEFT JOIN owners o ON o.id = s.owner"
-            " ORDER BY s.updated_at DESC"
-        ):
-            owner = Owner(*row[5:]) if row[5] else None
-            alive = owner if owner and owner.is_alive(now) else None
-            found.append(StewardRow(row[0], row[1], row[2], row[3], row[4], alive))
-        return found
-
-    def put_steward(self, id: str, name: str, owner: str, report: str) -> None:
-        self._db.execute(
-            "INSERT INTO stewards VALUES (?, ?, ?, ?, ?, '{}') ON CONFLICT (id) DO UPDATE"
-            " SET updated_at = excluded.updated_at, report = excluded.report",
-            (id, name, owner, self.now(), report),
-        )
-
-    def put_orders(self, id: str, orders: str) -> None:
-        self._db.execute("UPDATE stewards SET orders = ? WHERE id = ?", (orders, id))
-
-    def delete_steward(self, id: str) -> None:
-        self._db.execute("DELETE FROM stewards WHERE id = ?", (id,))
-
     # Stops that arrive before their turn
 
     def remember_stop(self, principal: str, turn_id: str, stop: StopRequested, for_s: float) -> int:
@@ -265,7 +213,7 @@ class Store:
         if row is None:
             return None
         self._db.execute(f"DELETE {where}", (principal, turn_id))
-        return _decode(StopRequested.tag, row[1]) if row[0] > self.now() else None
+        return stored_event(StopRequested.tag, row[1]) if row[0] > self.now() else None
 
     # Counts and housekeeping
 
@@ -331,27 +279,13 @@ class Store:
     def _turns(self, tables: str, where: str, *values: Any) -> list[TurnRow]:
         self._lock_turns(tables, where, values)
         now = self.lease_time()  # Before the leases are read, or a pause between could end them.
-        rows = self._db.execute(_TURNS.format(tables, where), values).fetchall()
+        rows = self._db.execute(SELECT_TURNS.format(tables, where), values).fetchall()
         owners = {row[10]: Owner(*row[10:16]) for row in rows if row[9] and row[10]}
         alive = {id for id, owner in owners.items() if owner.is_alive(now)}
         try:
-            return [_turn_row(row, owners.get(row[10]), row[10] in alive) for row in rows]
+            return [turn_row(row, owners.get(row[10]), row[10] in alive) for row in rows]
         except ValueError as error:
-            raise _damaged("a turn", error) from error
-
-
-def _turn_row(row: Sequence[Any], owner: Owner | None, alive: bool) -> TurnRow:
-    summary = msgspec.json.decode(row[8], type=Summary)
-    ownerless = row[9] is not None and not alive
-    unclaimed = ownerless and row[16] is not None and not summary.status.ended
-    return TurnRow(
-        *row[:8],
-        summary=summary,
-        samples=msgspec.json.decode(row[9] or "{}", type=dict[str, Sample]),
-        owner=owner,
-        orphaned=ownerless and not unclaimed,
-        unclaimed=unclaimed,
-    )  # type: ignore[misc]
+            raise damaged("a turn", error) from error
 
 
 def _where(wanted: Mapping[str, object]) -> tuple[str, list[object]]:
@@ -362,16 +296,3 @@ def _where(wanted: Mapping[str, object]) -> tuple[str, list[object]]:
 
 def _json(value: object) -> str:
     return msgspec.json.encode(value).decode()
-
-
-def _decode(tag: str, body: str) -> Event:
-    try:
-        return decode_event(tag, body)
-    except ValueError as error:
-        raise _damaged(f"a {tag!r} event", error) from error
-
-
-def _damaged(what: str, error: ValueError) -> JournalError:
-    return JournalError(
-        f"The journal is corrupt: {what} is unreadable ({error}); restore a backup."
-    )

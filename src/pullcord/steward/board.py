@@ -102,15 +102,15 @@ class OwnBoard(Board):
 
         def write(store: Store) -> list[StewardRow]:
             hold_lease(store)
-            rows = store.stewards()
+            rows = store.stewards.all()
             is_new = all(row.id != self._id for row in rows)
             dead = [row for row in rows if is_new and row.owner is None]
             for row in dead:
                 if row.name == self._name:  # The last of each name is kept for its history.
-                    store.delete_steward(row.id)
-            store.put_steward(self._id, self._name, journal.owner.id, encode(status))
+                    store.stewards.delete(row.id)
+            store.stewards.put(self._id, self._name, journal.owner.id, encode(status))
             if is_new:  # Blank orders, in a row that is being put back, would read as new ones.
-                store.put_orders(self._id, self._orders)
+                store.stewards.put_orders(self._id, self._orders)
             return dead
 
         if status != self._stored:
@@ -119,7 +119,11 @@ class OwnBoard(Board):
                     if placed := decode(row.report, StewardStatus).placed:
                         await asyncio.to_thread(keys.discard_if_dead, placed, journal.owner.machine)
             self._stored = status
-        if rows := [row for row in await journal.read(Store.stewards) if row.id == self._id]:
+        if rows := [
+            row
+            for row in await journal.read(lambda store: store.stewards.all())
+            if row.id == self._id
+        ]:
             self._orders = rows[0].orders
             self._keeper.take_orders(decode(self._orders, Orders))
         else:  # Another runtime took this one for dead while it was suspended.

@@ -52,7 +52,7 @@ async def status(runtime: "Runtime", name: str = LOCAL) -> StewardStatus:
 async def every_status(runtime: "Runtime") -> list[StewardStatus]:
     """A cluster's; or else this runtime's, then those of other live ones, then the dead."""
     journal = await journal_of(runtime)
-    rows = await journal.read(Store.stewards)
+    rows = await journal.read(lambda store: store.stewards.all())
     if journal.shared:
         return [roll.status() for roll in rolls(rows)]
     rows.sort(
@@ -122,7 +122,7 @@ async def _order(
     journal = await journal_of(runtime)
 
     def write(store: Store) -> None:
-        rows = store.stewards()
+        rows = store.stewards.all()
         if journal.shared:
             roll = Roll.of(rows, name)
             kept = [(roll.seat, roll.status())] if roll.seat and roll.members else []
@@ -131,7 +131,9 @@ async def _order(
         if not kept:
             raise Conflict(f"No live runtime keeps the model {name!r}, so there is none to direct.")
         for row, report in kept:
-            store.put_orders(row.id, encode(change(decode(row.orders, Orders), report.candidates)))
+            store.stewards.put_orders(
+                row.id, encode(change(decode(row.orders, Orders), report.candidates))
+            )
 
     await journal.write(write)
 

@@ -114,9 +114,9 @@ class RelayVisit:
         venue, known = self._venue, self._venue.status.probes
 
         def doubt(store: Store) -> None:
-            roll = Roll.of(store.stewards(), venue.status.name)
+            roll = Roll.of(store.stewards.all(), venue.status.name)
             orders = replace(roll.orders, doubts=roll.orders.doubts + 1)
-            store.put_orders(seat_id(roll.name), encode(orders))
+            store.stewards.put_orders(seat_id(roll.name), encode(orders))
 
         def judged() -> bool:
             news = (probe for probe in venue.status.probes if probe not in known)

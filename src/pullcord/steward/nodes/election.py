@@ -76,7 +76,7 @@ class Election(Board):
         return member is not None and member.bid.asked == self._asked
 
     def _call_roll(self, store: Store) -> Roll:
-        return Roll.of(store.stewards(), self._name)
+        return Roll.of(store.stewards.all(), self._name)
 
     def _hear(self, roll: Roll) -> None:
         # Once it has been needed, it is kept for as long as any node is left.
@@ -135,25 +135,25 @@ class Election(Board):
         def write(store: Store) -> tuple[Roll, Roll, int]:
             hold_lease(store)
             term = self._lease.term  # Before the rows are read, so that no gap can hide between.
-            rows = store.stewards()
+            rows = store.stewards.all()
             before = Roll.of(rows, name)
             for row in rows:
                 if row.name == name and row.owner is None and row.id != seat_id(name):
-                    store.delete_steward(row.id)
+                    store.stewards.delete(row.id)
             had = before.holds(self.id)
             holds = not resigns and (had or before.falls_to(bid, defers=defers))
             if had or holds or before.seat is None:
-                store.put_steward(seat_id(name), name, "", report)
+                store.stewards.put(seat_id(name), name, "", report)
             if is_new and not before.members:  # Orders end with the last node that heard them.
-                store.put_orders(seat_id(name), encode(Orders()))
+                store.stewards.put_orders(seat_id(name), encode(Orders()))
             elif was_edited:  # The later edit wins, on whichever node it is made.
                 orders = replace(before.orders, serial=before.orders.serial + 1, preferences=None)
-                store.put_orders(seat_id(name), encode(orders))
+                store.stewards.put_orders(seat_id(name), encode(orders))
             if leaving:
-                store.delete_steward(self.id)
+                store.stewards.delete(self.id)
             else:
                 mine = replace(bid, node=replace(bid.node, holds=holds))
-                store.put_steward(self.id, name, journal.owner.id, encode(mine))
+                store.stewards.put(self.id, name, journal.owner.id, encode(mine))
             return before, self._call_roll(store), term
 
         before, after, term = await journal.write(write)
