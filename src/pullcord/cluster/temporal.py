@@ -5,7 +5,6 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from datetime import timedelta
 from pathlib import Path
 
 from temporalio.client import Client, WorkflowExecutionStatus
@@ -18,10 +17,9 @@ from pullcord.core import ids
 from pullcord.core.errors import PullcordError, UsageError
 from pullcord.core.text import one_line
 
-SEND_TIMEOUT_S = 5.0
+SEND_TIMEOUT_S = 15.0
+"""Nobody waits for a send, and giving up on a slow server only adds to its load."""
 CONNECT_TIMEOUT_S = 15.0
-_TASK_TIMEOUT = timedelta(seconds=3)
-"""How long a workflow waits for a worker that died while it was deciding."""
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]+):\d{1,5}", re.ASCII)
 _WITHDRAWN = (WorkflowExecutionStatus.CANCELED, WorkflowExecutionStatus.TERMINATED)
 _File = str | os.PathLike[str] | None
@@ -113,7 +111,6 @@ class Temporal:
                 id=ticket,
                 task_queue=self.task_queue,
                 id_reuse_policy=reuse,
-                task_timeout=_TASK_TIMEOUT,
             )
         except WorkflowAlreadyStartedError:
             return False

@@ -117,12 +117,15 @@ class Worker:
             workflows=[workflow.TurnWorkflow],
             activities=[self._attend, self._stop],
             workflow_runner=temporalio.worker.UnsandboxedWorkflowRunner(),
-            # With a cache, a workflow's next step first waits for the worker that may have died.
-            max_cached_workflows=0,
+            # A workflow's next step first waits this long for its last worker, which may have died.
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
+            # A backlog should wait in Temporal. Here its steps would time out, and come again.
+            max_concurrent_workflow_tasks=16,
             max_concurrent_activities=self._concurrency,
             # Each open poll of a frozen worker can swallow a ticket for one heartbeat timeout.
             activity_task_poller_behavior=temporalio.worker.PollerBehaviorSimpleMaximum(1),
-            workflow_task_poller_behavior=temporalio.worker.PollerBehaviorSimpleMaximum(2),
+            workflow_task_poller_behavior=temporalio.worker.PollerBehaviorSimpleMaximum(4),
+            nonsticky_to_sticky_poll_ratio=0.5,
             max_heartbeat_throttle_interval=heartbeat,
             default_heartbeat_throttle_interval=heartbeat,
             graceful_shutdown_timeout=timedelta(seconds=self._drain_s + 60),

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from pullcord.runtime.agent import Agent
 
 SWEEP_EVERY_S = 0.5
-RESEND_S = (2.0, 60.0)
+RESEND_S = (5.0, 60.0)
 """The least and the most time between two sends of a ticket. It grows with the turn's age."""
 MAX_SENDS = 256
 _FLUSH_S = 2.0
@@ -88,6 +88,7 @@ class Outbox:
         self._sending: dict[str, asyncio.Task[bool]] = {}
         self._sweeper: asyncio.Task[None] | None = None
         self._failing: set[str] = set()
+        self._quiet_until: dict[str, float] = {}
 
     def open(self) -> None:
         self._sweeper = asyncio.create_task(self._keep_sweeping(), name="pullcord outbox")
@@ -180,6 +181,8 @@ class Outbox:
                 resending.cancel()
 
     async def _resend(self, due: list[tuple[Ticket, TurnRow]]) -> None:
+        if "send" in self._failing:  # It may be overloaded, so one ticket tries the way.
+            due = [secrets.choice(due)]
         sends = {task: each for each in due if (task := self.send(each[0].id))}
         if not sends:
             return
@@ -196,11 +199,13 @@ class Outbox:
             await self._services.journal.write(postpone)
 
     async def _attempt(self, what: str, work: Coroutine[Any, Any, None], failure: str) -> bool:
-        """A failure is logged once, until that kind of work has succeeded again."""
+        """Each kind of failure is logged at most once a minute."""
         try:
             await work
         except Exception as error:
-            if what not in self._failing and not self._services.closing:
+            now = time.monotonic()
+            if now >= self._quiet_until.get(what, now) and not self._services.closing:
+                self._quiet_until[what] = now + 60
                 unexpected = None if isinstance(error, PullcordError) else error
                 logger.warning("%s: %s", failure, error, exc_info=unexpected)
             self._failing.add(what)

@@ -20,7 +20,7 @@ from pullcord.runtime import amendments, dispatch, hosting, opening
 from pullcord.runtime.agent import Agent
 from pullcord.runtime.approvals import nobody_to_ask
 from pullcord.runtime.run import Setup, TurnRun
-from pullcord.runtime.runtime import Runtime
+from pullcord.runtime.runtime import DISPATCHED_LEASE_S, Runtime
 from pullcord.runtime.turn import Turn
 from pullcord.runtime.waiting import Changes
 
@@ -127,9 +127,11 @@ class Claims:
         found = await self._journal.read(lambda store: _look_up(store, ticket_id))
         if found is None:
             return None
-        row, terms, served = found
+        row, terms, served, now = found
         if not row.unclaimed:
-            return _OWNED
+            # Nothing can be taken over before that lease runs out, so the ticket comes back then.
+            left_s = row.owner.lease_until - now if row.owner else 0
+            return _OWNED._replace(after_s=min(max(left_s, _OWNED.after_s), DISPATCHED_LEASE_S))
         if row.agent not in self._agents:
             return _NOT_SERVED
         if self._draining:
@@ -192,12 +194,12 @@ class Claims:
                 self._outbox.send(waiting.id)
 
 
-def _look_up(store: Store, ticket_id: str) -> tuple[TurnRow, Terms, Served | None] | None:
+def _look_up(store: Store, ticket_id: str) -> tuple[TurnRow, Terms, Served | None, float] | None:
     ticket = store.dispatched.find(ticket_id)
     row = store.turn(ticket.key) if ticket else None
     if ticket is None or row is None or row.status.ended:
         return None
-    return row, ticket.terms, store.served.get(row.key)
+    return row, ticket.terms, store.served.get(row.key), store.now()
 
 
 def _is_over(run: TurnRun) -> bool:
