@@ -10,7 +10,9 @@ from pullcord.core.errors import UsageError
 
 Journal = Annotated[
     str | None,
-    Option("--journal", metavar="PATH", help="The journal. Default: PULLCORD_JOURNAL, or yours."),
+    Option(
+        "--journal", metavar="PATH|URL", help="The journal. Default: PULLCORD_JOURNAL, or yours."
+    ),
 ]
 Principal = Annotated[
     str | None,
@@ -42,6 +44,7 @@ Yes = Annotated[bool, Option("--yes", "-y", help="Approve every call without ask
 WaitForApproval = Annotated[
     bool, Option("--wait-for-approval", help="Leave approvals for `pullcord approve`.")
 ]
+Otel = Annotated[bool, Option("--otel", help="Make OpenTelemetry spans.")]
 Drain = Annotated[
     str | None,
     Option("--drain", metavar="TIME", help="How long turns get at shutdown. Default: 20s."),

@@ -1,7 +1,7 @@
 """The one place where a command learns of Temporal: from flags, the environment and the file."""
 
 import os
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
 
@@ -31,9 +31,19 @@ TlsCert = Annotated[str | None, _option("-tls-cert", "FILE", "A client certifica
 TlsKey = Annotated[str | None, _option("-tls-key", "FILE", "The client certificate's key.")]
 
 
-def dispatcher(file: config.Config, **flags: str | bool | None) -> "Temporal | None":
+class Flags(NamedTuple):
+    address: str | None = None
+    namespace: str | None = None
+    task_queue: str | None = None
+    tls: bool | None = None
+    tls_ca: str | None = None
+    tls_cert: str | None = None
+    tls_key: str | None = None
+
+
+def dispatcher(file: config.Config, flags: Flags) -> "Temporal | None":
     """None if no address is given anywhere."""
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = {name: value for name, value in flags._asdict().items() if value is not None}
     settings = {**file.temporal, **given}
     if "address" not in settings:
         if given:

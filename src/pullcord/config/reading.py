@@ -40,7 +40,7 @@ _TEMPORAL = {
     **dict.fromkeys((*_TEMPORAL_FILES, "tls_server_name"), str),
     "worker_timeout": float,
 }
-_WORKER = {"agents": list[str], "concurrency": int, "drain": float}
+_WORKER = {"agents": list[str], "concurrency": int, "drain": float, "metrics": str, "otel": bool}
 _LIMITS = {
     "default_stop": StopMode,
     "max_calls": int,

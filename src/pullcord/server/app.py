@@ -19,7 +19,7 @@ from pullcord.runtime import hosting
 from pullcord.runtime.agent import Agent
 from pullcord.runtime.runtime import Runtime
 from pullcord.runtime.waiting import outlast
-from pullcord.server import console, metrics, operations, schema, stewardship, turns
+from pullcord.server import console, metrics, monitoring, operations, schema, stewardship, turns
 from pullcord.server.access import Access, Identify
 from pullcord.server.compatible import chat, repeats, responses
 from pullcord.server.guard import Guard, Limits
@@ -67,7 +67,7 @@ def create_app(
         agent, variants["steward"] = stewardship.steward_variant(used, steward)
         served = hosting.by_name([*served.values(), agent])
     service = Service(used, served, variants, deps=deps, max_turns=limits.turns)
-    observers = [_tracing(None if otel is True else otel)] if otel else []
+    observers = [monitoring.tracing(None if otel is True else otel)] if otel else []
     access = Access(used, hosts=hosts, identify=identify)
     return App(service, access, limits, observers, drain_s=drain, owns_runtime=runtime is None)
 
@@ -178,14 +178,6 @@ class App:
             return json_reply(document() | ({"servers": [{"url": prefix}]} if prefix else {}))
 
         return api
-
-
-def _tracing(provider: "TracerProvider | None") -> hosting.Observer:
-    try:
-        from pullcord.server.tracing import Tracing
-    except ImportError:
-        raise UsageError("Spans need an extra: pip install 'pullcord[otel]'.") from None
-    return Tracing(provider).observe
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -21,6 +21,7 @@ from pullcord.steward import State, StewardStatus, control
 router = APIRouter(tags=["operations"])
 metrics = Surface(METRICS)
 UNKNOWN_TOOL = "(unknown)"
+MEDIA_TYPE = "text/plain; version=0.0.4"
 _STOP_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15)
 
 
@@ -81,7 +82,8 @@ class Metrics:
             if tool.slots is not None:
                 self._slots.labels(name).set(tool.slots)
         for steward in stewards:
-            if steward.owner == str(owner.owner):
+            # A cluster's steward may be kept by a worker, so every node speaks for it.
+            if steward.owner == str(owner.owner) or steward.nodes:
                 self._show(steward)
         return generate_latest(self._registry)
 
@@ -100,7 +102,7 @@ async def get_metrics(visit: Visiting) -> Response:
     """In Prometheus's text format. They span principals, so they need an operator's key."""
     visit.require_operator()
     text = await visit.request.app.state.metrics.render(visit.runtime)
-    return Response(text, media_type="text/plain; version=0.0.4")
+    return Response(text, media_type=MEDIA_TYPE)
 
 
 @metrics.on(ev.TurnEnded)

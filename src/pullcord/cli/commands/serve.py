@@ -49,7 +49,7 @@ def serve(
         Option("--allow-host", metavar="NAME", help="Answer to this name too. Repeatable."),
     ] = None,
     drain: options.Drain = None,
-    otel: Annotated[bool, Option("--otel", help="Make OpenTelemetry spans.")] = False,
+    otel: options.Otel = False,
     address: temporal.Address = None,
     namespace: temporal.Namespace = None,
     task_queue: temporal.TaskQueue = None,
@@ -73,16 +73,8 @@ def serve(
         settings["drain"] = options.seconds("--drain", drain)
     if not 0 <= settings.setdefault("port", DEFAULT_PORT) < 2**16:
         raise UsageError("A port is a number from 0 to 65535.")
-    dispatcher = temporal.dispatcher(
-        file,
-        address=address,
-        namespace=namespace,
-        task_queue=task_queue,
-        tls=tls,
-        tls_ca=tls_ca,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-    )
+    flags = temporal.Flags(address, namespace, task_queue, tls, tls_ca, tls_cert, tls_key)
+    dispatcher = temporal.dispatcher(file, flags)
     references = settings.get("agents") or list(file.agents)
     agents = served_agents(references, file, model, base_url, journal, run_here=dispatcher is None)
     steward_model = _steward_model(file, settings.get("steward_model"), agents)

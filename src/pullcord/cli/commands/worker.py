@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -15,6 +15,8 @@ from pullcord.cli.engines import join_as_node
 from pullcord.cli.runtimes import open_runtime
 from pullcord.cli.terminal.output import err
 from pullcord.core.errors import UsageError
+from pullcord.runtime import hosting
+from pullcord.runtime.runtime import Runtime
 from pullcord.runtime.waiting import outlast
 
 
@@ -25,6 +27,10 @@ def worker(
         int | None, Option(metavar="N", help="The most turns at once. Default: 100.")
     ] = None,
     drain: options.Drain = None,
+    metrics: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Serve /metrics there, with no key.")
+    ] = None,
+    otel: options.Otel = False,
     namespace: temporal.Namespace = None,
     task_queue: temporal.TaskQueue = None,
     tls: temporal.Tls = None,
@@ -37,22 +43,15 @@ def worker(
 ) -> Coroutine[Any, Any, None]:
     """Run the turns that Temporal brings: for the agents named, or else those of pullcord.toml."""
     file = config.load()
-    dispatcher = temporal.dispatcher(
-        file,
-        address=address,
-        namespace=namespace,
-        task_queue=task_queue,
-        tls=tls,
-        tls_ca=tls_ca,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-    )
+    flags = temporal.Flags(address, namespace, task_queue, tls, tls_ca, tls_cert, tls_key)
+    dispatcher = temporal.dispatcher(file, flags)
     if dispatcher is None:
         raise UsageError("A worker needs Temporal's address: --temporal HOST:PORT.")
     from pullcord.cluster import Worker
 
     settings = dict(file.worker)
     listed = settings.pop("agents", None)
+    listed_metrics, listed_otel = settings.pop("metrics", None), settings.pop("otel", False)
     if concurrency is not None:
         settings["concurrency"] = concurrency
     if drain is not None:
@@ -63,6 +62,7 @@ def worker(
     async def work() -> None:
         async with (
             open_runtime(journal, runs_agents=True, dispatcher=dispatcher) as runtime,
+            _monitored(runtime, metrics or listed_metrics, otel=otel or listed_otel),
             Worker(agents, runtime=runtime, **settings) as running,
         ):
             await join_as_node(runtime, file, [agent.model for agent in agents])
@@ -79,6 +79,19 @@ def worker(
             working.result()
 
     return run()
+
+
+@contextlib.asynccontextmanager
+async def _monitored(runtime: Runtime, metrics: str | None, *, otel: bool) -> AsyncIterator[None]:
+    async with contextlib.AsyncExitStack() as stack:
+        if metrics or otel:
+            from pullcord.server import monitoring
+        if otel:
+            stack.callback(hosting.observe(runtime, monitoring.tracing(None)))
+        if metrics:
+            url = await stack.enter_async_context(monitoring.exporting_metrics(runtime, metrics))
+            err(f"Metrics are at {url}")
+        yield
 
 
 @contextlib.contextmanager
