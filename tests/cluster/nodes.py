@@ -22,6 +22,7 @@ from pullcord.testing import Call, Hold, ScriptedModel
 from tests.simulation.checker import check_journal
 
 ROOT = Path(__file__).parents[2]
+AGENTS = "tests.cluster.agents:agent"
 WAIT_S = 60
 
 
@@ -156,11 +157,12 @@ class Node:
 class Cluster(contextlib.ExitStack):
     """Use it with `with`. Leaving kills its processes."""
 
-    def __init__(self, folder, journal, temporal=None, *, agents="tests.cluster.agents:agent"):
+    def __init__(self, folder, journal, temporal=None, *, agents=AGENTS, model=None):
         super().__init__()
         self.folder, self.journal, self.temporal, self._agents = folder, journal, temporal, agents
         self.queue = f"queue-{secrets.token_hex(4)}"
         self.scripted = self.enter_context(ScriptedModel(follow_plan))
+        self._model = model or self.scripted.base_url
         self.nodes = []
 
     def spawn(self, command, *flags, **env):
@@ -169,10 +171,9 @@ class Cluster(contextlib.ExitStack):
             words += ["--port", "0"]
         if self.temporal is not None:
             words += ["--temporal", self.temporal.address, "--temporal-task-queue", self.queue]
-        env = {"PULLCORD_JOURNAL": self.journal, "CLUSTER_MODEL": self.scripted.base_url} | env
+        env = {"PULLCORD_JOURNAL": self.journal, "CLUSTER_MODEL": self._model} | env
         node = Node(words, env, self.folder / f"{command}-{len(self.nodes)}.log")
         self.nodes.append(node)
-        self.callback(lambda: print(f"--- {command} {node.pid}\n{node.log}"))
         self.callback(node.kill)
         return node
 
@@ -182,6 +183,13 @@ class Cluster(contextlib.ExitStack):
         for node in nodes:
             node.wait_ready()
         return nodes
+
+    def __exit__(self, *exception):
+        # For the report of a test that failed. A node's first line only says that it is ready.
+        for node in self.nodes:
+            if node.log.count("\n") > 1:
+                print(f"--- {node.pid}\n{node.log}")
+        return super().__exit__(*exception)
 
     def node(self, pid):
         return next(node for node in self.nodes if node.pid == pid)

@@ -12,10 +12,10 @@ _FETCHED = Path(__file__).parents[2] / ".tools/temporal/bin/temporal"
 
 
 class TemporalServer:
-    """Use it with `with`. `stop` and `start` keep its port, and unless `durable=False` its data."""
+    """Use it with `with`. `stop` and `start` keep its port and its data."""
 
-    def __init__(self, *, durable=True):
-        self.port, self._durable = free_port(), durable
+    def __init__(self):
+        self.port = free_port()
         self.address = f"127.0.0.1:{self.port}"
         self._program = shutil.which("temporal") or _FETCHED
         assert Path(self._program).exists(), "Temporal is not installed: make test-cluster."
@@ -32,14 +32,14 @@ class TemporalServer:
     def start(self):
         command = [self._program, "server", "start-dev", "--headless", "--ip", "127.0.0.1"]
         command += ["--port", str(self.port), "--namespace", "other"]
-        if self._durable:
-            command += ["--db-filename", self._folder / "temporal.db"]
-            command += ["--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=1"]
+        command += ["--db-filename", self._folder / "temporal.db"]
+        command += ["--sqlite-pragma", "journal_mode=WAL", "--sqlite-pragma", "synchronous=1"]
         log = self._folder / "log"
         with log.open("wb") as output:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
+        self.pid = self._process.pid
         give_up_at = time.monotonic() + START_TIMEOUT_S
         while self._process.poll() is None and time.monotonic() < give_up_at:
             if self.address in log.read_text() or f"localhost:{self.port}" in log.read_text():
@@ -53,6 +53,11 @@ class TemporalServer:
     def stop(self):
         self._process.kill()
         self._process.wait(START_TIMEOUT_S)
+
+    def forget(self):
+        """While it is stopped."""
+        for file in self._folder.glob("temporal.db*"):
+            file.unlink()
 
     def command(self, *words, check=True):
         """What Temporal's own command prints."""

@@ -3,16 +3,20 @@
 import asyncio
 import contextlib
 import json
+import threading
 
 import pytest
 from pydantic import BaseModel
 from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.service import RPCError
 
 from pullcord import Agent, Budget, Busy, Runtime, ToolContext, TurnFailed, UsageError, tool
 from pullcord import events as ev
 from pullcord.cluster import Temporal, Worker
-from pullcord.runtime import dispatch_sweep
-from tests.cluster.nodes import plan, until, workflow_id
+from pullcord.runtime import dispatch, dispatch_sweep
+from tests.cluster.link import Link
+from tests.cluster.nodes import Cluster, plan, until, workflow_id
+from tests.cluster.temporal import TemporalServer
 
 pytestmark = pytest.mark.cluster
 
@@ -45,6 +49,12 @@ def whose(ctx: ToolContext) -> str:
 HOLD, RISKY = ["hold", {}], ["risky", {}]
 
 
+@pytest.fixture(autouse=True)
+def quick_resends(monkeypatch):
+    """Which also shows that a ticket may be sent any number of times."""
+    monkeypatch.setattr(dispatch, "RESEND_S", (0.5, 1.0))
+
+
 @pytest.fixture
 def tools():
     return Tools()
@@ -68,8 +78,16 @@ async def working(cluster, agents, **options):
 
 
 async def handle_of(cluster, turn):
+    """The turn's workflow, once Temporal has it."""
     id = await workflow_id(cluster.journal, turn.id)
-    return (await Client.connect(cluster.temporal.address)).get_workflow_handle(id)
+    handle = (await Client.connect(cluster.temporal.address)).get_workflow_handle(id)
+
+    async def exists():
+        with contextlib.suppress(RPCError):
+            return await handle.describe()
+
+    await until(exists)
+    return handle
 
 
 async def has_status(handle, status):
@@ -252,11 +270,6 @@ async def test_temporals_own_tools_stop_turns_while_there_is_no_worker(cluster, 
     turns = {verb: await api.start(agent, plan("Never")) for verb in ("cancel", "terminate")}
     for verb, turn in turns.items():
         handle = await handle_of(cluster, turn)
-        await until(
-            lambda id=handle.id: cluster.temporal.command(
-                "workflow", "describe", "-w", id, check=False
-            )
-        )
         await getattr(handle, verb)()
     for turn in turns.values():
         assert (await turn.result()).receipt.requester == "temporal"
@@ -288,6 +301,69 @@ async def test_only_opaque_ids_enter_temporals_history(cluster, api, tools):
     stored = b"".join(each.SerializeToString() for each in [*history.events, *pending])
     assert json.dumps(handle.id).encode() in stored and b"could not prepare" in stored
     assert b"secret" not in stored
+
+
+async def test_a_worker_that_is_cut_off_gives_its_turn_to_one_that_is_not(
+    cluster, api, agent, tools
+):
+    dispatcher = Temporal(cluster.temporal.address, task_queue=cluster.queue)
+    with Link(cluster.journal) as link:
+        async with (
+            Runtime(link.url, dispatcher=dispatcher, lease=3) as far,
+            Worker(agent, runtime=far, drain=0),
+        ):
+            turn = await api.start(agent, plan(HOLD, "After"))
+            await tools.entered.get()
+            link.freeze()
+            async with working(cluster, agent):
+                result = await turn.result()
+            assert not tools.running
+            link.mend()
+            assert (await agent.run(plan("Back"), runtime=api)).output == "Back"
+    assert (result.output, [call.outcome for call in result.calls]) == ("After", ["unknown"])
+    assert tools.entered.empty()
+
+
+async def test_a_turn_stays_with_a_leaving_worker_while_its_abandoned_work_runs(cluster, api):
+    entered, release = threading.Event(), threading.Event()
+
+    @tool(stop="finish", grace=0)
+    def stubborn() -> str:
+        entered.set()
+        release.wait(60)
+        return "finished late"
+
+    agent = Agent(cluster.scripted.model, tools=[stubborn])
+    turn = await api.start(agent, plan(["stubborn", {}], "After"))
+    async with working(cluster, agent):
+        await asyncio.to_thread(entered.wait)
+    async with working(cluster, agent):
+        assert [item.outcome for item in await api.work()] == [None, "abandoned"]
+        release.set()
+        result = await turn.result()
+    assert (result.output, result.calls[0].text) == ("After", "finished late")
+
+
+async def test_a_workflow_that_ended_before_its_turn_is_started_again(cluster, api, agent):
+    dispatcher = Temporal(cluster.temporal.address, task_queue=cluster.queue)
+    async with Runtime(dispatcher=dispatcher) as astray, Worker(agent, runtime=astray):
+        turn = await api.start(agent, plan("Hello"))  # That worker has another journal.
+        await (await handle_of(cluster, turn)).result()
+    async with working(cluster, agent):
+        assert (await turn.result()).output == "Hello"
+
+
+async def test_a_turn_that_temporal_has_forgotten_is_sent_again(tmp_path, database_url):
+    with TemporalServer() as temporal, Cluster(tmp_path, database_url, temporal) as cluster:
+        agent = Agent(cluster.scripted.model)
+        async with cluster.runtime() as api:
+            turn = await api.start(agent, plan("Hello"))
+            await handle_of(cluster, turn)
+            temporal.stop()
+            temporal.forget()
+            await asyncio.to_thread(temporal.start)
+            async with working(cluster, agent):
+                assert (await turn.result()).output == "Hello"
 
 
 async def test_what_cannot_travel_is_refused(cluster, api, agent):

@@ -1,13 +1,15 @@
 """Workers that die, freeze or drain, and services that restart, in the middle of a turn."""
 
 import asyncio
+import re
 import signal
 import sys
 import time
 
+import aiohttp
 import pytest
 
-from pullcord import Agent
+from pullcord import Agent, Runtime
 from pullcord import events as ev
 from tests.cluster.nodes import ROOT, Cluster, check_every_turn, plan, read, until
 from tests.cluster.postgres import Postgres
@@ -94,16 +96,26 @@ async def test_a_frozen_worker_that_was_replaced_writes_and_starts_nothing(clust
 async def test_a_cancel_of_a_dead_workers_turn_is_not_confirmed(cluster, effects):
     (worker,) = cluster.start("worker")
     async with cluster.runtime() as runtime:
-        turn = await runtime.start(Agent(cluster.scripted.model), plan(*three_steps(effects)))
-        await effects.pid_of("during")
+        awaited, swept, left = [
+            await runtime.start(Agent(cluster.scripted.model), plan(effects.call("held", word)))
+            for word in "abc"
+        ]
+        await until(lambda: len(effects.done) == 3)
         worker.kill()
-        receipt = await turn.cancel(timeout=60)
-    assert (receipt.confirmed, receipt.status) == (False, "cancelled")
-    assert [item.outcome for item in receipt.work] == ["unknown"]
+        assert (await swept.cancel(timeout=0)).status == "stopping"
+        async with Runtime(cluster.journal) as plain:
+            receipts = [await plain.cancel(awaited.id, timeout=60), (await swept.result()).receipt]
+        work = await runtime.work()
+        assert [(item.status, item.owner) for item in work[:1]] == [("queued", None)]
+        assert work[1].status == "orphaned"
+        receipts.append(await left.cancel(timeout=0))
+    for receipt in receipts:
+        assert (receipt.confirmed, receipt.status) == (False, "cancelled")
+        assert [item.outcome for item in receipt.work] == ["unknown"]
 
 
 async def test_a_draining_worker_finishes_what_it_can_and_hands_over_the_rest(cluster, effects):
-    (leaving,) = cluster.start("worker --drain 1h")
+    (leaving,) = cluster.start("worker --drain 1h --metrics 127.0.0.1:0")
     agent = Agent(cluster.scripted.model)
     async with cluster.runtime() as runtime:
         short = await runtime.start(agent, plan(effects.call("held", "short"), "Short"))
@@ -120,6 +132,8 @@ async def test_a_draining_worker_finishes_what_it_can_and_hands_over_the_rest(cl
         new = await runtime.start(agent, plan(effects.call("effect", "new"), "New"))
         effects.release("short")
         assert [call.outcome for call in (await short.result()).calls] == ["completed"]
+        async with aiohttp.request("GET", re.search(r"http://\S+", leaving.log)[0]) as metrics:
+            assert 'turns_total{agent="agent",status="completed"} 1' in await metrics.text()
         (staying,) = cluster.start("worker")
         assert (await new.result()).output == "New"
         assert "during-stopped" not in effects.words
@@ -161,6 +175,7 @@ async def test_a_temporal_restart_interrupts_nothing(tmp_path, database_url, eff
         receipt = await other.post(f"/v1/cancel/{stopped}")
         assert receipt["confirmed"] and "doomed-stopped" in effects.words
         waiting = await one.start(effects.call("effect", "meanwhile"), "Late")
+        # An outage longer than a heartbeat's timeout, which the node has noticed.
         await until(lambda: "wait to be sent" in one.log)
         assert (await other.get(f"/v1/turns/{waiting}"))["status"] == "queued"
         temporal.start()
@@ -181,7 +196,10 @@ async def test_a_temporal_restart_interrupts_nothing(tmp_path, database_url, eff
 
 
 async def test_a_postgresql_restart_loses_nothing(tmp_path, temporal, effects):
-    with Postgres() as postgres, Cluster(tmp_path, postgres.new_database(), temporal) as cluster:
+    with (
+        Postgres(fsync=False) as postgres,
+        Cluster(tmp_path, postgres.new_database(), temporal) as cluster,
+    ):
         one, other, *_ = cluster.start("serve", "serve", "worker", "worker")
         id = await one.start(*three_steps(effects))
         following = asyncio.create_task(other.ended(id))
