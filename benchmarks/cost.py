@@ -81,10 +81,15 @@ async def cpu_per_chunk_us(runtime, model, http, *, paced=False):
     )
 
 
-async def _steps(runtime, model, count):
+def _steps(runtime, model, count):
+    """Like the bare loop's, the tool's schema is made before the clock starts."""
     agent = Agent(model, tools=[quick], budget=Budget(steps=count + 1))
-    result = await agent.run(f"steps {count}", runtime=runtime)
-    return sum(call.outcome == "completed" for call in result.calls)
+
+    async def run():
+        result = await agent.run(f"steps {count}", runtime=runtime)
+        return sum(call.outcome == "completed" for call in result.calls)
+
+    return run()
 
 
 async def _cpu_each(work, count, unit_s):
