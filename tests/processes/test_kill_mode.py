@@ -156,8 +156,9 @@ async def test_the_context_works_from_the_worker(host):
         ctx.emit(tools.Built(target="docs"))
         return ctx.deps, ctx.principal, ctx.idempotency_key
 
-    call = {"deps": {"a": 1}, "principal": "p", "idempotency_key": "k"}
-    assert (await host.run(killable(report), call)).ending.value == ({"a": 1}, "p", "k")
+    call = {"deps": {"a": 1}, "principal": "p", "id": "t.1", "salt": 1.5}
+    key = "c46f24edc9cf71b21d877329f2186c3e"  # A resumed call must get it from a later release too.
+    assert (await host.run(killable(report), call)).ending.value == ({"a": 1}, "p", key)
     assert (host.lines, host.events) == (["halfway"], [tools.Built(target="docs")])
 
 

@@ -52,7 +52,7 @@ def is_busy(error: BaseException | None) -> bool:
     return isinstance(error, sqlite3.Error) and _code(error) == sqlite3.SQLITE_BUSY
 
 
-def patiently(action: Callable[[], _T]) -> _T:
+def patiently(action: Callable[..., _T], *arguments: object) -> _T:
     """Retry while another process holds the lock.
 
     SQLite's own busy handler backs off to 100 ms between tries, which would delay a cancel.
@@ -60,7 +60,7 @@ def patiently(action: Callable[[], _T]) -> _T:
     give_up_at = time.monotonic() + LOCK_TIMEOUT_S
     while True:
         try:
-            return action()
+            return action(*arguments)
         except sqlite3.OperationalError as error:
             if not is_busy(error) or time.monotonic() >= give_up_at:
                 raise
@@ -74,7 +74,7 @@ class transaction:
         self._begin = "BEGIN IMMEDIATE" if write else "BEGIN"
 
     def __enter__(self) -> None:
-        patiently(lambda: self._db.execute(self._begin))
+        patiently(self._db.execute, self._begin)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:

@@ -24,6 +24,9 @@ FEW_TURNS = 32
 
 
 class SqliteJournal(Journal):
+    _store: Store
+    """The writing thread's."""
+
     def __init__(self, location: str, lease_s: float) -> None:
         in_memory = location == sqlite.MEMORY
         super().__init__(location if in_memory else os.path.abspath(os.path.expanduser(location)))
@@ -77,6 +80,7 @@ class SqliteJournal(Journal):
     def _run(self) -> None:
         try:
             with contextlib.closing(sqlite.connect(self.location)) as db:
+                self._store = Store(db)
                 self._opened.set_result(None)
                 self._serve(db)
                 self._close_reader()
@@ -112,7 +116,7 @@ class SqliteJournal(Journal):
         return version == self._data_version and not self._watchers.has_new
 
     def _commit(self, db: sqlite3.Connection, batch: Sequence[_Write]) -> bool:
-        store = Store(db)
+        store = self._store
         results: list[tuple[Any, Exception | None]]
         try:
             with sqlite.translated_errors(self.location), sqlite.transaction(db, write=True):
@@ -125,6 +129,7 @@ class SqliteJournal(Journal):
                 else:
                     results = [self._in_savepoint(db, store, action) for action, _ in batch]
         except Exception as error:
+            store.appended.clear()
             self._locked_out = sqlite.is_busy(error.__cause__)
             for _, future in batch:
                 future.set_exception(error)
@@ -132,6 +137,7 @@ class SqliteJournal(Journal):
         self._locked_out = False
         for key, events in store.appended:
             self._watchers.notify(key, events)
+        store.appended.clear()
         for (_, future), (value, failure) in zip(batch, results, strict=True):
             if failure is None:
                 future.set_result(value)
@@ -151,7 +157,7 @@ class SqliteJournal(Journal):
                 only_new = version == self._data_version
             heads = self._watchers.heads(only_new=only_new)
             self._data_version = None
-            news = Store(db).news(heads) if heads else {}
+            news = self._store.news(heads) if heads else {}
             self._data_version = version
         except (sqlite3.Error, JournalError):
             return  # It is tried again; a broken journal shows itself at the next write.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 from msgspec import Struct
 
-from pullcord.core.codec import nests_too_deeply
+from pullcord.core.codec import MAX_NESTING, nests_too_deeply
 from pullcord.core.messages import (
     AssistantMessage,
     Image,
@@ -296,7 +296,8 @@ def _joined(parts: list[Text | Reasoning | ToolCall]) -> tuple[Text | Reasoning 
 def _json_object(arguments: str) -> str:
     """Servers parse the arguments in history, and refuse the whole request if they cannot."""
     try:
-        if not nests_too_deeply(_decode_object(arguments)):
+        decoded = _decode_object(arguments)
+        if len(arguments) <= MAX_NESTING or not nests_too_deeply(decoded):
             return arguments
     except (msgspec.DecodeError, RecursionError):
         if not arguments.strip():

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-import hashlib
 from typing import TYPE_CHECKING
 
 from pullcord.core import events as ev
@@ -57,7 +56,8 @@ class CallRunner:
         except Exception as error:
             run.driver.record(not_started(call, error))
             return
-        _Reporter(run, self._submit(order), WorkKind.TOOL).follow()
+        job = self._submit(order)
+        job.on_verdict(_Reporter(run, job, WorkKind.TOOL).report)
 
     def detach(self, order: Order) -> Job:
         run = self._run
@@ -68,7 +68,7 @@ class CallRunner:
         run.driver.record(
             ev.WorkDetached(work_id=order.id, kind=WorkKind.BACKGROUND, name=order.name)
         )
-        _Reporter(run, job, WorkKind.BACKGROUND).follow()
+        job.on_verdict(_Reporter(run, job, WorkKind.BACKGROUND).report)
         return job
 
     def halt(self, halt: Halt) -> None:
@@ -92,20 +92,18 @@ class CallRunner:
 
     def _submit(self, order: Order) -> Job:
         job = self._jobs[order.id] = self._run.submit(order)
-        job.ended.add_done_callback(lambda _: self._jobs.pop(order.id, None))
+        job.on_end(lambda _: self._jobs.pop(order.id, None))
         return job
 
     def _describe(self, call: CallState, host: "Host") -> Call:
         run = self._run
-        # The creation time tells this turn from a deleted one whose id has been used again.
-        identity = f"{run.principal}\n{call.id}\n{run.driver.state.created.at!r}"
         return Call(
             id=call.id,
             host=host,
             turn_id=run.id,
             conversation=run.conversation,
             principal=run.principal,
-            idempotency_key=hashlib.sha256(identity.encode()).hexdigest()[:32],
+            salt=run.driver.state.created.at,
             deps=run.deps,
             default_stop=run.services.settings.default_stop,
         )
@@ -165,16 +163,13 @@ class _Reporter:
         self._run, self._job, self._kind = run, job, kind
         self._hooked = "after_tool" in run.hooks.stages
 
-    def follow(self) -> None:
-        self._job.verdict.add_done_callback(lambda done: self._report(done.result(), late=False))
-
-    def _report(self, verdict: Verdict, *, late: bool) -> None:
+    def report(self, verdict: Verdict, *, late: bool = False) -> None:
         """On whichever thread saw the end, so that it is stored even if the loop has gone."""
         run = self._run
         event = self._event(verdict, late=late)
         if verdict.outcome is Outcome.ABANDONED:
             run.driver.record(dataclasses.replace(event, text="") if self._hooked else event)
-            self._job.ended.add_done_callback(lambda done: self._report(done.result(), late=True))
+            self._job.on_end(functools.partial(self.report, late=True))
             return
         if not self._hooked or not event.text:
             finish = functools.partial(self._finish, event) if run.has_points else None

@@ -48,7 +48,7 @@ class _Sized(msgspec.Struct, frozen=True):
 
     @property
     def output_cap(self) -> int | None:
-        return self.limits.cap_for(self.tokens)
+        return self.limits.output_cap and self.limits.cap_for(self.tokens)
 
 
 class ContextSession:

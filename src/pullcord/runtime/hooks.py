@@ -16,7 +16,7 @@ from pullcord.runtime.waiting import outlast
 from pullcord.turn.machine import Halt
 from pullcord.work.cancel import CancelView, current_cancel
 from pullcord.work.functions import function_worker
-from pullcord.work.job import Job, Order
+from pullcord.work.job import Job, Order, Verdict
 
 if TYPE_CHECKING:
     from pullcord.runtime.run import TurnRun
@@ -178,9 +178,9 @@ class HookRunner:
         record, id, name = self._run.driver.record, job.order.id, job.order.name
         record(ev.WorkDetached(work_id=id, kind=WorkKind.HOOK, name=name))
 
-        def settle(_: object) -> None:
+        def settle(verdict: Verdict) -> None:
             self._jobs.pop(job, None)
-            outcome = job.ended.result().outcome
+            outcome = verdict.outcome
             record(ev.WorkSettled(work_id=id, kind=WorkKind.HOOK, name=name, outcome=outcome))
 
-        job.ended.add_done_callback(settle)
+        job.on_end(settle)

@@ -177,7 +177,7 @@ class TurnRun:
         job = self.services.executor.submit(order)
         jobs[job] = self
         job.before_late_start = self.driver.keep_lease
-        job.ended.add_done_callback(lambda _: jobs.pop(job, None))
+        job.on_end(lambda _: jobs.pop(job, None))
         if self._on_job is not None:
             self._on_job(job)
         return job

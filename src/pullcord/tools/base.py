@@ -1,5 +1,6 @@
 """What the runtime needs from any tool."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -55,9 +56,15 @@ class Call:
     turn_id: str = ""
     conversation: str = ""
     principal: str = "local"
-    idempotency_key: str = ""
+    salt: float | str = ""
+    """Tells it from any other call with this id, such as one in a turn since deleted."""
     deps: Any = None
     default_stop: StopMode = StopMode.INTERRUPT
+
+    @property
+    def idempotency_key(self) -> str:
+        identity = f"{self.principal}\n{self.id}\n{self.salt!r}"
+        return hashlib.sha256(identity.encode()).hexdigest()[:32]
 
 
 class Tool(ABC):

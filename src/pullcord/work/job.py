@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from pullcord.core.outcomes import DEFAULT_GRACE_S, Outcome, ProcessInfo, StopReason
 from pullcord.work.cancel import CancelSignal, call_on
 from pullcord.work.clock import Timer, deadlines
+from pullcord.work.once import Once
 
 if TYPE_CHECKING:
     from pullcord.work.executor import Executor
@@ -97,18 +98,6 @@ class Order(Struct, frozen=True, kw_only=True):
     group: Group | None = None
 
 
-class _VerdictFuture(Future[Verdict]):
-    _done_callbacks: list[object]
-
-    def cancel(self) -> bool:
-        """A waiter that gives up leaves it alone."""
-        return False
-
-    def set_result(self, result: Verdict) -> None:
-        super().set_result(result)
-        self._done_callbacks.clear()  # They have run, and would hold the job in a cycle.
-
-
 class Job:
     """An order being carried out.
 
@@ -121,8 +110,8 @@ class Job:
         self.executor = executor
         self.loop = asyncio.get_running_loop()
         self.signal = CancelSignal()
-        self.verdict: Future[Verdict] = _VerdictFuture()
-        self.ended: Future[Verdict] = _VerdictFuture()
+        self._verdict: Once[Verdict] = Once()
+        self._ended: Once[Verdict] = Once()
         self.started = False
         self.before_late_start: Callable[[], object] | None = None
         """Called if it had to wait for a slot, on getting one. It may stop the job."""
@@ -140,6 +129,20 @@ class Job:
 
     def __repr__(self) -> str:
         return f"{self.order.name} ({self.order.id})"
+
+    @property
+    def verdict(self) -> Future[Verdict]:
+        return self._verdict.future
+
+    @property
+    def ended(self) -> Future[Verdict]:
+        return self._ended.future
+
+    def on_verdict(self, listener: Callable[[Verdict], object]) -> None:
+        self._verdict.listen(listener)
+
+    def on_end(self, listener: Callable[[Verdict], object]) -> None:
+        self._ended.listen(listener)
 
     def stop(self, reason: StopReason, *, grace: bool = True) -> None:
         """Signal the work, then stop it as its kind allows. From any thread; never blocks.
@@ -202,8 +205,8 @@ class Job:
     def _retire(self, verdict: Verdict, *, was_abandoned: bool) -> None:
         self.executor.retire(self, verdict, was_abandoned=was_abandoned)
         if not was_abandoned:
-            self.verdict.set_result(verdict)
-        self.ended.set_result(verdict)
+            self._verdict.set(verdict)
+        self._ended.set(verdict)
 
     def _outcome(self, ending: Ending) -> Outcome:
         reason = self.signal.reason
@@ -234,7 +237,7 @@ class Job:
             self.executor.note_abandoned(self)
             output = self.order.worker.output() or None
         finally:
-            self.verdict.set_result(Verdict(Outcome.ABANDONED, Ending(value=output)))
+            self._verdict.set(Verdict(Outcome.ABANDONED, Ending(value=output)))
             with self._state:
                 self._announcing = False
                 final = self._final
@@ -268,7 +271,7 @@ async def wait_ended(jobs: Iterable[Job], timeout_s: float) -> list[Job]:
             call_on(loop, none_left.set)
 
     for job in left.copy():
-        job.ended.add_done_callback(functools.partial(strike, job))
+        job.on_end(functools.partial(strike, job))
     if left:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):

@@ -83,7 +83,7 @@ def wait_at_exit(job: Job) -> None:
     """Give the job up to `EXIT_WAIT_S` to end when the interpreter exits."""
     unfinished = _unfinished(os.getpid())
     unfinished.add(job)
-    job.ended.add_done_callback(lambda _: unfinished.discard(job))
+    job.on_end(lambda _: unfinished.discard(job))
 
 
 @functools.cache

@@ -89,7 +89,7 @@ async def as_job(call: SingleCall, request: Request, executor: Executor) -> Call
         host=_Unrecorded(call, request.principal, executor),
         turn_id=call.turn_id,
         principal=request.principal,
-        idempotency_key=secrets.token_hex(16),
+        salt=secrets.token_hex(16),
         deps=request.deps,
     )
     try:

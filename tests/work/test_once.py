@@ -1,0 +1,19 @@
+import pytest
+
+from pullcord.work.once import Once
+
+
+@pytest.mark.parametrize("asked_at", range(4))
+def test_listeners_hear_once_and_in_order_whenever_the_future_is_asked_for(asked_at):
+    once, heard = Once(), []
+    acts = [
+        lambda: once.listen(lambda value: 1 / 0),
+        lambda: once.listen(lambda value: heard.append(("early", value, once.future.done()))),
+        lambda: once.set("it"),
+        lambda: once.listen(lambda value: heard.append(("late", value, once.future.done()))),
+    ]
+    acts.insert(asked_at, lambda: once.future.cancel())
+    for act in acts:
+        act()
+    assert heard == [("early", "it", True), ("late", "it", True)]
+    assert once.future.result(0) == "it"
