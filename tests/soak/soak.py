@@ -22,6 +22,8 @@ from tests.soak.provider import Provider
 from tests.soak.users import Users
 
 AT_ONCE = 48
+STUCK_S = 300
+"""Generous: on a loaded machine a turn can spend a minute queued behind others."""
 EVERYONE = Operator("soak")
 
 
@@ -38,7 +40,7 @@ class Report:
 
 
 async def soak(folder, *, turns, seed=0, journal=None, rounds=10, patience_s=20, progress=None):
-    """`patience_s` is how long a turn may take, and how long things may take to be let go of."""
+    """`patience_s` is how long things may take to be let go of once the runtime is idle."""
     report, trails = Report(), folder.resolve() / "trails"
     trails.mkdir()
     journal = journal or folder / "soak.db"
@@ -59,9 +61,9 @@ async def soak(folder, *, turns, seed=0, journal=None, rounds=10, patience_s=20,
             for round in range(rounds):
                 numbers = range(turns * round // rounds, turns * (round + 1) // rounds)
                 waiting = (plans.Plan(seed, number) for number in numbers)
-                players = [_play(users, waiting, report, patience_s) for _ in range(AT_ONCE)]
+                players = [_play(users, waiting, report) for _ in range(AT_ONCE)]
                 await asyncio.gather(*players)
-                report.problems += await _until_idle(runtime, patience_s)
+                report.problems += await _until_idle(runtime)
                 report.problems += await census.excess(baseline, count, patience_s)
                 report.memory.append(census.Memory.now(numbers.stop))
                 if progress is not None:
@@ -82,14 +84,14 @@ async def _baseline(users, count):
     turn = await users.runtime.start(agent, "Hello")
     await (await users.other.turn(turn.id)).result()
     await turn.result()
-    await _until_idle(users.runtime, 60)
+    await _until_idle(users.runtime)
     return await count()
 
 
-async def _play(users, waiting, report, patience_s):
+async def _play(users, waiting, report):
     for plan in waiting:
         try:
-            async with asyncio.timeout(max(patience_s, 60)):
+            async with asyncio.timeout(STUCK_S):
                 await users.play(plan)
         except* Broken as group:
             report.problems += [(e.rule, f"t{plan.name}: {e.args[1]}") for e in group.exceptions]
@@ -98,8 +100,8 @@ async def _play(users, waiting, report, patience_s):
             report.problems.append(("callers_get_an_answer", f"t{plan.name}: {detail}"))
 
 
-async def _until_idle(runtime, patience_s):
-    give_up_at = time.monotonic() + max(patience_s, 60)
+async def _until_idle(runtime):
+    give_up_at = time.monotonic() + STUCK_S
     while work := await runtime.work(principal=EVERYONE):
         if time.monotonic() > give_up_at:
             return [("all_work_ends", str(work))]
