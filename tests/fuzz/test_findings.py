@@ -6,7 +6,7 @@ import pytest
 
 from pullcord import Agent, UsageError
 from pullcord.core.codec import MAX_NESTING, decode_event, nests_too_deeply
-from pullcord.core.messages import AssistantMessage, Text, ToolCall, ToolMessage
+from pullcord.core.messages import AssistantMessage, Image, Text, ToolCall, ToolMessage
 from pullcord.models.dialects import chat_reply
 from pullcord.models.dialects.errors import payload_of
 from pullcord.models.dialects.gemini_reply import google_error
@@ -41,6 +41,12 @@ async def test_an_overflow_with_sizes_that_are_none(runtime, field, size):
 async def test_a_wait_too_negative_for_a_float(runtime):
     error = HttpError(429, body=json.dumps({"message": "Slow", "retry_after": -(10**400)}))
     assert (await outcome(runtime, [error])).error.kind == "throttled"
+
+
+async def test_a_key_in_an_error_in_utf_16_is_still_hidden(runtime):
+    error = HttpError(401, body="Bad key: sk-0123456789".encode("utf-16-le"))
+    result = await outcome(runtime, [error], api_key="sk-0123456789")
+    assert "Bad key: [redacted]" in result.error.message
 
 
 async def test_a_status_from_behind_bedrock_that_is_none(runtime):
@@ -98,6 +104,12 @@ async def test_arguments_too_deep_for_a_server_are_not_sent_back(runtime):
 async def test_history_that_the_journal_might_not_read_back_is_refused(runtime, history):
     with ScriptedModel([]) as scripted, pytest.raises(UsageError, match="is not a message"):
         await runtime.start(Agent(scripted.model), "Go", history=history)
+
+
+async def test_an_image_with_an_empty_address_is_left_to_the_provider_to_judge(runtime):
+    with ScriptedModel(["Fine"]) as scripted:
+        await Agent(scripted.model).run(["Look", Image(url="")], runtime=runtime)
+    assert scripted.requests[0].messages[0].parts[1].url == ""
 
 
 @pytest.mark.parametrize("tag", ["turn_started", "from_the_future"])

@@ -103,12 +103,19 @@ def classify(
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:
+    # What cannot be printed goes first: taking it out later could put a key back together.
+    if not text.isprintable():
+        text = text.translate({ord(c): None for c in set(text) if not _is_shown(c)})
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= 8:
             text = text.replace(secret, "[redacted]")
         elif secret:  # A placeholder key such as "x" must not eat letters out of words.
             text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "[redacted]", text)
     return text
+
+
+def _is_shown(character: str) -> bool:
+    return character.isprintable() or character.isspace()
 
 
 def _kind(fields: ErrorFields, message: str, *, hinted: bool) -> ErrorKind:

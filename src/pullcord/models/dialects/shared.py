@@ -47,4 +47,4 @@ def inline(image: Image) -> tuple[str, str] | None:
 
 
 def image_url(image: Image) -> str:
-    return image.url or "data:{};base64,{}".format(*inline(image) or ())
+    return "data:{};base64,{}".format(*inline(image) or ()) if image.url is None else image.url
