@@ -1,6 +1,7 @@
 """A node that loses its database, for less than its lease and for more."""
 
 import asyncio
+import threading
 import time
 
 import pytest
@@ -8,11 +9,13 @@ import pytest
 from pullcord import Agent, JournalError, Outcome, OwnerReplaced, Runtime, Status, StopReason, tool
 from pullcord.core import events as ev
 from pullcord.journal import lease
+from pullcord.journal.postgres import pool
 from pullcord.runtime import hosting
-from pullcord.testing import Call, ScriptedModel
+from pullcord.runtime.single.caller import Caller
+from pullcord.testing import Call, Hold, HttpError, ScriptedModel
 from tests.cluster.link import Link
 from tests.cluster.postgres import Postgres
-from tests.durability.support import Gate, checked, echo, first, outcomes, soon, sql, until
+from tests.durability.support import WAIT_S, Gate, checked, echo, first, outcomes, soon, sql, until
 
 pytestmark = pytest.mark.cluster
 LEASE_S = 3
@@ -184,6 +187,30 @@ async def test_approvals_queued_turns_and_sub_agents_come_through_a_long_outage(
     assert outcomes(results[0]) == [Outcome.COMPLETED]
 
 
+async def test_a_stream_a_parked_request_and_a_single_call_come_through_a_long_outage(
+    node, link, gate
+):
+    with (
+        ScriptedModel([["Half", Hold()], "Streamed."]) as streaming,
+        ScriptedModel([HttpError(429, retry_after=200)]) as limited,
+    ):
+        turns = [await node.start(Agent(model.model), "Go") for model in (streaming, limited)]
+        await first(turns[0], ev.TextDelta)
+        await first(turns[1], ev.Parked)
+        single = Caller("host", runtime=node).start(gate.tool)
+        await soon(gate.entered)
+        link.cut()
+        await soon(gate.left)
+        await streaming.disconnected(0)
+        link.mend()
+        assert (await soon(single.wait())).outcome is Outcome.CANCELLED
+        assert (await checked(node, turns[0])).output == "Streamed."
+        await first(turns[1], ev.TurnResumed)
+        assert (await turns[1].cancel()).confirmed
+        assert (await checked(node, turns[1])).status is Status.CANCELLED
+        assert len(limited.requests) == 1, "The provider's wait still holds."
+
+
 @pytest.mark.parametrize("lapsed", [False, True])
 async def test_a_call_that_waited_for_a_slot_does_not_start_after_a_lapse(
     database_url, monkeypatch, lapsed
@@ -217,18 +244,97 @@ async def test_a_call_that_waited_for_a_slot_does_not_start_after_a_lapse(
     assert (outcomes(result), result.output) == ([Outcome.COMPLETED, second], "Done.")
 
 
-async def test_as_the_database_returns_its_nodes_get_time_to_renew(link, database_url, agent, gate):
-    async with Runtime(database_url, lease=600) as owner, Runtime(link.url, lease=600) as judge:
+@pytest.mark.parametrize("fault", [Link.cut, Link.freeze])
+async def test_as_the_database_returns_its_nodes_get_time_to_renew(
+    link, database_url, agent, gate, fault, monkeypatch
+):
+    monkeypatch.setattr(pool, "SILENCE_S", 600)
+    url = f"{link.url}?connect_timeout=2"
+    async with Runtime(database_url, lease=600) as owner, Runtime(url, lease=600) as judge:
         turn = await mid_tool(owner, agent, gate)
         sql(database_url, "UPDATE owners SET lease_until = lease_until - 601")
         assert (await judge.turn(turn.id)).status is Status.ORPHANED
-        link.cut()
+        fault(link)
         looking = asyncio.create_task(judge.turn(turn.id))
-        pool = (await hosting.journal_of(judge))._pool
+        connections = (await hosting.journal_of(judge))._pool
 
         async def noticed():
-            return pool._outage
+            return connections._outage
 
-        await until(noticed)
-        link.mend()
+        try:
+            await until(noticed)
+        finally:
+            link.mend()
         assert (await looking).status is Status.RUNNING
+
+
+async def test_a_frozen_database_holds_a_call_for_about_a_lease(node, link, agent, monkeypatch):
+    monkeypatch.setattr(pool, "SILENCE_S", 600)
+    await asyncio.gather(node.work(), node.work(), node.prune(older_than=0))
+    link.freeze()
+    calls = asyncio.gather(node.work(), node.delete("c"), return_exceptions=True)
+    assert all("cannot be reached" in str(error) for error in await soon(calls))
+
+
+async def test_a_commit_that_waits_long_for_a_standby_does_not_strand_its_turn(gate):
+    """It keeps its locks meanwhile, so the node cannot find out whether it was made."""
+
+    async def standby(names):
+        sql(server.url(), f"ALTER SYSTEM SET synchronous_standby_names = '{names}'")
+        sql(server.url(), "SELECT pg_reload_conf()")
+
+    async def commits_wait():
+        return sql(server.url(), "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'")
+
+    async def gave_up():
+        return turn._run.driver.write_error
+
+    script = [[Hold(), Call("wait")], "Done."]
+    with Postgres(fsync=False) as server, ScriptedModel(script) as model:
+        async with Runtime(server.url(), lease=LEASE_S) as node:
+            turn = await node.start(Agent(model.model, tools=[gate.tool]), "Go")
+            await model.holding()
+            await standby("absent")
+            await until(commits_wait)
+            model.release()
+            await until(gave_up)
+            await standby("")
+            result = await checked(node, turn)
+    assert (result.output, outcomes(result)) == ("Done.", [Outcome.NOT_STARTED])
+    assert not gate.entered.is_set()
+
+
+async def test_a_turn_whose_commits_a_failover_has_lost_stops_and_can_be_resumed(
+    database_url, other, agent, gate
+):
+    async with Runtime(database_url) as node:
+        turn = await mid_tool(node, agent, gate)
+        sql(database_url, "DELETE FROM events WHERE seq > 3; UPDATE turns SET seq = 3")
+        gate.opened.set()
+        with pytest.raises(OwnerReplaced, match="has lost"):
+            await soon(turn.result())
+        await shows(other, turn, Status.ORPHANED)
+        assert (await checked(other, await other.resume(agent, turn.id))).output == "Done."
+
+
+async def test_a_queued_turn_outlasts_a_look_at_its_queue_that_gets_no_answer(
+    node, database_url, agent, gate, monkeypatch
+):
+    held, timed_out, locked = threading.Event(), threading.Event(), pool.Pool._locked
+
+    def hold_the_conversation(store):
+        store.lock("conversation", "local", "c")
+        held.set()
+        timed_out.wait(WAIT_S)
+
+    monkeypatch.setattr(pool.Pool, "_locked", lambda self: timed_out.set() or locked(self))
+    async with Runtime(database_url, lease=600) as other:
+        with ScriptedModel(["Second."]) as model:
+            await other.start(agent, "One", conversation="c")
+            await soon(gate.entered)
+            queued = await node.start(Agent(model.model), "Two", conversation="c", if_busy="queue")
+            (await hosting.journal_of(other)).submit(hold_the_conversation)
+            await asyncio.to_thread(held.wait, WAIT_S)
+            gate.opened.set()
+            assert (await checked(node, queued)).output == "Second."
+    assert timed_out.is_set()

@@ -162,6 +162,8 @@ class Store:
             row = self.turn(key)
             if row is None or row.epoch != epoch:
                 raise OwnerReplaced("Another runtime took this turn over after its lease ran out.")
+            if row.seq < seq:
+                raise OwnerReplaced("The journal has lost this turn's last writes; resume it.")
             return self.events(key, seq)
         self._db.executemany(
             "INSERT INTO events VALUES (?, ?, ?, ?)",

@@ -13,9 +13,11 @@ from msgspec.structs import replace
 
 from pullcord.core import events as ev
 from pullcord.core import ids
+from pullcord.core.errors import OwnerReplaced
 from pullcord.core.events import Event
 from pullcord.core.outcomes import StopReason, Urgency
 from pullcord.journal import Journal, Unreachable
+from pullcord.runtime import amendments
 from pullcord.runtime.driver import Driver, Effects
 from pullcord.runtime.view import MAX_OUTAGE_S
 from pullcord.turn.machine import RUNTIME, Halt, Transition
@@ -48,6 +50,12 @@ class LeasedDriver(Driver):
     def keep_lease(self) -> None:
         if not self._lease.left_s(self._term):
             self._cut_off()
+
+    async def drive(self) -> None:
+        await super().drive()
+        if isinstance(self._broken, OwnerReplaced):
+            # If a failover lost its last commits, the turn is still in this owner's name.
+            self._journal.submit(lambda store: amendments.disown(store, self.key, self._epoch))
 
     def _part(self) -> None:
         self._parting = True

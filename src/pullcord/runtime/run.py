@@ -16,7 +16,7 @@ from pullcord.core.events import Event, Failure
 from pullcord.core.model import ModelRequest
 from pullcord.core.outcomes import StopReason, Urgency
 from pullcord.core.usage import Usage
-from pullcord.journal import TurnRow
+from pullcord.journal import TurnRow, Unreachable
 from pullcord.runtime import amendments, conversations, relay
 from pullcord.runtime.approvals import Approver
 from pullcord.runtime.calls import CallRunner
@@ -247,8 +247,11 @@ class TurnRun:
         handle.subscribe(on_fire)
 
     async def _wait_in_queue(self) -> None:
-        await conversations.wait_for_turn(self.services, self.row)
-        await self._enter()
+        while True:
+            with contextlib.suppress(Unreachable):  # An outage that lasts halts it instead.
+                await conversations.wait_for_turn(self.services, self.row)
+                await self._enter()
+                break
         self.driver.record(ev.TurnStarted())
 
     async def _enter(self) -> None:

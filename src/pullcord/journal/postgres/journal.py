@@ -75,7 +75,7 @@ class PostgresJournal(Journal):
             return await self.write(action)  # Which says why it cannot.
 
         def read(session: Session) -> _T:
-            ((now,),) = session.script(_BEGIN_READING)
+            ((now,),) = session.begin(_BEGIN_READING)
             result = action(PostgresStore(session, now, writing=False, lenient=self._is_lenient()))
             session.script("COMMIT")  # A rollback would cost the prepared statements.
             return result

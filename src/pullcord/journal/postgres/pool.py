@@ -25,6 +25,7 @@ _T = TypeVar("_T")
 
 SILENCE_S = 30.0
 RETRY_S = 0.1
+_BEGIN_SILENCE_S = 3.0
 _CLOSING_S = 1.0
 _SETTINGS = """
     SET search_path = pullcord;
@@ -63,6 +64,13 @@ class Session:
         """Several statements in one round trip. The cursor has the last one's rows."""
         return self.connection.execute(statements.encode(), prepare=False).set_result(-1)
 
+    def begin(self, statements: str) -> psycopg.Cursor[Any]:
+        """A script that takes no time, so that a frozen server is soon known for one."""
+        usual_s, self.connection.silence_s = self.connection.silence_s, _BEGIN_SILENCE_S
+        cursor = self.script(statements)
+        self.connection.silence_s = usual_s
+        return cursor
+
 
 class Pool:
     """It holds at most one connection for each thread that uses it."""
@@ -82,11 +90,14 @@ class Pool:
 
     def connect(self, name: str = "pullcord") -> Session:
         options = {"application_name": name, **self.address.options}
-        connection = _Connection.connect(
-            autocommit=True, cursor_factory=psycopg.RawCursor, **options
-        )
         try:
-            (session := Session(connection)).script(self._settings)
+            connection = _Connection.connect(
+                autocommit=True, cursor_factory=psycopg.RawCursor, **options
+            )
+        except UnicodeError as error:  # The host cannot be a name.
+            raise psycopg.OperationalError(str(error)) from error
+        try:
+            (session := Session(connection)).begin(self._settings)
         except BaseException:
             connection.close()
             raise
@@ -187,8 +198,9 @@ class Pool:
     def _unreachable(self, why: str) -> Unreachable:
         return Unreachable(f"The journal {self.address} cannot be reached ({why}).")
 
-    def _locked(self) -> JournalError:
-        return JournalError(
+    def _locked(self) -> Unreachable:
+        """No plain refusal: the lock may be that of our own commit, whose answer was lost."""
+        return Unreachable(
             f"The journal {self.address} is locked by another program; end its transaction."
         )
 

@@ -22,7 +22,7 @@ class PostgresStore(Store):
     def __init__(self, session: Session, now: float, *, writing: bool, lenient: bool) -> None:
         """`now` is the database's. `lenient` gives owners time to renew after an outage."""
         super().__init__(session)
-        self._clock_offset = now - time.monotonic()
+        self._began_at, self._clock_offset = now, now - time.monotonic()
         self._writing, self._lenient = writing, lenient
         self.claimed: list[int] = []
         """The turns that this transaction has given an owner."""
@@ -31,7 +31,8 @@ class PostgresStore(Store):
         return time.monotonic() + self._clock_offset
 
     def lease_time(self) -> float:
-        return 0.0 if self._lenient else self.now()
+        # A snapshot shows no later renewal, however long it is read for.
+        return 0.0 if self._lenient else self.now() if self._writing else self._began_at
 
     def create(
         self, principal: str, id: str, conversation: str, agent: str, owner: str | None

@@ -69,7 +69,7 @@ class Writer:
         if self._sent is not None and self._happened(session, self._sent):
             return self._sent
         self._sent = None
-        ((version, now),) = session.script(_BEGIN)
+        ((version, now),) = session.begin(_BEGIN)
         migrations.check_format(version, str(self._pool.address))
         store = PostgresStore(session, now, writing=True, lenient=self._is_lenient())
         result = action(store)
