@@ -13,9 +13,15 @@ import pytest
 
 from pullcord import Agent, Busy, Conflict, JournalError, NotFound, Runtime, Status, UsageError
 from pullcord.core import events as ev
+from pullcord.core.messages import UserMessage
 from pullcord.core.summary import Summary
 from pullcord.journal import Unreachable, journal_at, schema
+from pullcord.journal.served import Served, ServedTurns
 from pullcord.runtime import hosting
+from pullcord.runtime.opening import NewTurn
+from pullcord.server.compatible.repeats import _refuse_repeat
+from pullcord.server.errors import ApiError
+from pullcord.server.service import Service
 from pullcord.testing import Call, ScriptedModel
 from tests.cluster.link import Link
 from tests.cluster.postgres import free_port
@@ -65,6 +71,15 @@ def test_a_bad_url_is_refused_without_being_quoted(url):
     assert caught.value.__context__ is None
 
 
+@pytest.mark.parametrize(
+    "mistake", ["postgresql:/me:hush@db/agents", "host=db user=me password=hush", "dbname=hush"]
+)
+def test_what_was_meant_for_a_database_is_not_taken_for_a_file(mistake):
+    with pytest.raises(UsageError, match="postgresql://") as caught:
+        Runtime(mistake)
+    assert "hush" not in str(caught.value)
+
+
 async def test_a_database_that_cannot_be_used_gives_one_line_with_no_password(postgres):
     foreign, newer = postgres.new_database(), postgres.new_database()
     sql(foreign, "CREATE SCHEMA pullcord; CREATE TABLE pullcord.theirs (x int)")
@@ -72,6 +87,7 @@ async def test_a_database_that_cannot_be_used_gives_one_line_with_no_password(po
         sql(newer, "UPDATE pullcord_format SET version = 999")
     for url, says in {
         postgres.url(port=free_port()): "cannot be reached .*refused",
+        "postgresql://pullcord@no..name:1/db": "cannot be reached",
         postgres.url("absent"): '"absent" does not exist',
         postgres.new_database("ENCODING LATIN1 TEMPLATE template0"): "create one in UTF8",
         foreign: "another program's",
@@ -146,6 +162,19 @@ async def test_leases_go_by_the_databases_clock(database_url, monkeypatch, skew_
         assert (await journal.read(lambda store: store.turn(key))).orphaned
 
 
+async def test_a_slow_read_judges_leases_as_of_its_snapshot(database_url):
+    async with opened(database_url, lease_s=3) as owner, opened(database_url) as reader:
+        await owner.write(lambda store: owner.hold_lease(store, lambda: False))
+        key = await owner.write(new_turn("t", owner.owner.id))
+
+        def read_slowly(store):
+            before = store.turn(key)
+            time.sleep(max(0, before.owner.lease_until - store.now()) + 0.01)
+            return before.orphaned, store.turn(key).orphaned
+
+        assert await reader.read(read_slowly) == (False, False)
+
+
 async def test_of_nodes_that_race_for_a_conversation_an_id_or_an_orphan_one_wins(database_url):
     gate = Gate()
 
@@ -174,6 +203,45 @@ async def test_a_stop_that_races_its_turns_start_on_another_node_is_not_lost(dat
                 stopping = there.cancel(id, remember=60)
                 turn, _ = await asyncio.gather(here.start(agent, "Go", turn_id=id), stopping)
                 assert (await checked(here, turn)).status is Status.CANCELLED
+
+
+async def test_a_clients_retry_sees_the_turn_that_another_replica_is_committing(
+    database_url, monkeypatch
+):
+    added, may_commit, add = threading.Event(), threading.Event(), ServedTurns.add
+
+    def add_slowly(*arguments):
+        add(*arguments)
+        added.set()
+        may_commit.wait(30)
+
+    async def request(runtime, id, on_stored=None):
+        service = Service(runtime, {agent.name: agent}, {}, deps=None, max_turns=10)
+        new = NewTurn(
+            id=id,
+            principal="local",
+            conversation=id,
+            prompt=UserMessage.of("Go"),
+            budget=agent.budget,
+            on_stored=on_stored,
+        )
+        return await service.start(agent, new, Served(digest="same"))
+
+    async def waiting():
+        return sql(database_url, "SELECT 1 FROM pg_locks WHERE NOT granted")
+
+    monkeypatch.setattr(ServedTurns, "add", add_slowly)
+    with ScriptedModel(lambda _: Call("wait")) as model:
+        agent = Agent(model.model, tools=[Gate().tool])
+        async with Runtime(database_url, lease=60) as one, Runtime(database_url, lease=60) as two:
+            original = asyncio.create_task(request(one, "t1"))
+            await asyncio.to_thread(added.wait, 30)
+            retry = asyncio.create_task(request(two, "t2", lambda s, _: _refuse_repeat(s, "same")))
+            await until(waiting)
+            may_commit.set()
+            await original
+            with pytest.raises(ApiError, match="retry of a request that started t1"):
+                await retry
 
 
 async def test_a_turn_that_a_writer_has_read_stays_as_it_is_until_that_commits(database_url):

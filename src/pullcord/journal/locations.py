@@ -1,6 +1,7 @@
 """From what a user wrote to the journal that it names."""
 
 import os
+import re
 
 from pullcord.core.errors import UsageError
 from pullcord.journal.journal import Journal
@@ -19,6 +20,9 @@ def default_location() -> str:
 def journal_at(location: str, *, lease_s: float = 10.0) -> Journal:
     """It has yet to be opened."""
     scheme, is_url, _ = location.strip().partition("://")
+    # As a file's name it would show its password, and give each node a journal of its own.
+    if re.match(r"postgres(ql)?:|(host|hostaddr|port|dbname|user|password)=", scheme):
+        raise UsageError("Give the database as a URL: postgresql://user@host:port/name.")
     if not is_url:
         return SqliteJournal(location, lease_s)
     if scheme not in ("postgresql", "postgres"):

@@ -85,9 +85,11 @@ class Service:
         def admit(store: Store, key: int) -> None:
             if self._leaving:  # It was slow to prepare, and the drain would miss it.
                 raise shutting_down()
+            # First, since its lock lets `on_stored` see what another replica is admitting.
+            running = store.served.count_active(new.principal)
             if new.on_stored is not None:
                 new.on_stored(store, key)
-            if store.served.count_active(new.principal) >= self._max_turns:
+            if running >= self._max_turns:
                 message = f"You have {self._max_turns} turns running, which is the limit."
                 raise ApiError(429, "too_many_turns", message, retry_after_s=1)
             store.served.add(key, served)
