@@ -87,11 +87,12 @@ async def _empty_the_warm_pools(services):
         for idle in http._connector._conns.values():
             for protocol, _ in idle:
                 protocol.close()
-    if readers := getattr(services.journal, "_readers", None):  # PostgreSQL's.
+    if readers := services.journal._readers:
         # These threads start on demand and never leave, so all of them are made to start.
         together = threading.Barrier(readers._max_workers)
         wait([readers.submit(together.wait, 60) for _ in range(together.parties)])
-        services.journal._pool._drop_idle()
+    if connections := getattr(services.journal, "_pool", None):  # To PostgreSQL.
+        connections._drop_idle()
     await asyncio.sleep(0)
 
 
