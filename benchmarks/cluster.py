@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import statistics
 import time
 
@@ -25,13 +26,13 @@ _SIZES = """
     SELECT (SELECT count(*) FROM pullcord.events),
            (SELECT sum(n_tup_upd) FROM pg_stat_user_tables),
            pg_snapshot_xmax(pg_current_snapshot())::text::bigint,
-           pg_total_relation_size('pullcord.events'),
+           (SELECT coalesce(sum(pg_column_size(e)), 0) FROM pullcord.events e),
            pg_current_wal_insert_lsn() - '0/0'"""
 _SIZE_NAMES = [
     ("event rows", ""),
     ("rows updated", ""),
     ("write transactions", ""),
-    ("events table and index", "B"),
+    ("event rows' bytes, without the index", "B"),
     ("write-ahead log", "B"),
 ]
 
@@ -43,6 +44,9 @@ async def main():
         model_server() as model,
         scratch_folder() as folder,
     ):
+        # The steward's reports would be counted as the turns' writes.
+        (folder / "pullcord.toml").write_text("steward.enabled = false")
+        os.environ["PULLCORD_CONFIG"] = str(folder / "pullcord.toml")
 
         def cluster():
             agents = "benchmarks.cluster_agent:agent"
