@@ -1,0 +1,74 @@
+"""Turns and events as they are read back, and what is said of one that cannot be."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from pullcord.core.codec import decode_event
+from pullcord.core.errors import JournalError
+from pullcord.core.events import Event
+from pullcord.core.outcomes import Status
+from pullcord.core.summary import Sample, Summary
+from pullcord.journal.owners import Owner
+
+SELECT_TURNS = """
+    SELECT t.key, t.principal, t.id, t.conversation, t.agent, t.created_at, t.seq, t.epoch,
+           t.summary, a.samples, o.id, o.host, o.machine, o.pid, o.birth, o.lease_until, d.turn
+    FROM {} LEFT JOIN owners o ON o.id = t.owner LEFT JOIN dispatched d ON d.turn = t.key
+    WHERE {} ORDER BY t.key"""
+
+
+class TurnRow(Struct, frozen=True):
+    key: int
+    principal: str
+    id: str
+    conversation: str
+    agent: str
+    created_at: float
+    seq: int
+    epoch: int
+    summary: Summary
+    samples: dict[str, Sample]
+    owner: Owner | None
+    orphaned: bool
+    """It has work to answer for, no live owner, and no worker to come."""
+    unclaimed: bool = False
+    """It was dispatched and has no live owner, so it waits for a worker."""
+
+    @property
+    def ownerless(self) -> bool:
+        return self.orphaned or self.unclaimed
+
+    @property
+    def status(self) -> Status:
+        status = Status.QUEUED if self.unclaimed else self.summary.status
+        return Status.ORPHANED if self.orphaned and not status.ended else status
+
+
+def turn_row(row: Sequence[Any], owner: Owner | None, alive: bool) -> TurnRow:
+    summary = msgspec.json.decode(row[8], type=Summary)
+    ownerless = row[9] is not None and not alive
+    unclaimed = ownerless and row[16] is not None and not summary.status.ended
+    return TurnRow(
+        *row[:8],
+        summary=summary,
+        samples=msgspec.json.decode(row[9] or "{}", type=dict[str, Sample]),
+        owner=owner,
+        orphaned=ownerless and not unclaimed,
+        unclaimed=unclaimed,
+    )  # type: ignore[misc]
+
+
+def stored_event(tag: str, body: str) -> Event:
+    try:
+        return decode_event(tag, body)
+    except ValueError as error:
+        raise damaged(f"a {tag!r} event", error) from error
+
+
+def damaged(what: str, error: ValueError) -> JournalError:
+    return JournalError(
+        f"The journal is corrupt: {what} is unreadable ({error}); restore a backup."
+    )
