@@ -15,10 +15,11 @@ def open_runtime(journal: str | None, *, runs_agents: bool = False, **overrides:
     """Use it with `async with`. Only a command that `runs_agents` makes a journal it was given."""
     if journal is not None and not journal.strip():
         raise UsageError("--journal is empty; give it a path.")
+    runtime = Runtime(journal, **config.load().runtime_options() | overrides if runs_agents else {})
     # A mistyped path must not answer that nothing is running.
     if journal and not runs_agents and "://" not in journal and not os.path.exists(journal):
         raise JournalError(f"There is no journal at {journal}; check the path.")
-    return Runtime(journal, **config.load().runtime_options() | overrides if runs_agents else {})
+    return runtime
 
 
 def viewer(principal: str | None) -> Principal:
