@@ -120,6 +120,7 @@ docs: $(READY)
 	$(BIN)/python -m tests.ledger.table
 	$(BIN)/python -m tests.conformance.parity
 	$(BIN)/python -m tests.turn.diagram
+	$(BIN)/python -m tests.surface.record
 
 # Other people's MCP code: the reference server, and both lines of the conformance suite.
 MCP_PEERS := .tools/mcp/.ready

@@ -1,0 +1,72 @@
+"""Writes down what programs may rely on, in the text files here. `make docs` runs it.
+
+Each file is an outline with one fact to a line, so a line that goes is a break and a line that
+comes is an addition. A break is recorded only with `--break`.
+"""
+
+import sys
+from pathlib import Path
+
+from tests.surface import interfaces, python_api
+
+PARTS = {
+    "python": python_api.outline,
+    "command": interfaces.command,
+    "routes": interfaces.routes,
+    "configuration": interfaces.configuration,
+    "environment": interfaces.environment,
+}
+
+
+def file_of(part):
+    return Path(__file__).with_name(f"{part}.txt")
+
+
+def as_text(outline, indent=""):
+    return "".join(
+        f"{indent}{line}\n{as_text(below, indent + '    ')}" for line, below in outline.items()
+    )
+
+
+def facts(text):
+    """Each line, with the lines that it stands under."""
+    path = []
+    for line in text.splitlines():
+        path[(len(line) - len(line.lstrip())) // 4 :] = [line.strip()]
+        yield " / ".join(path)
+
+
+def compare(recorded, current):
+    """The breaks, and the additions."""
+    old, new = set(facts(recorded)), set(facts(current))
+    # Whoever calls the server cannot know of a new field, so it may not be demanded of them.
+    bodies = {fact.rpartition(" ")[2] for fact in old if " / takes " in fact}
+    demanded = {
+        f"{fact} (newly required)"
+        for fact in new - old
+        for above, _, line in [fact.rpartition(" / ")]
+        if above in old and _is_required(line, above.removeprefix("schema ") in bodies)
+    }
+    return sorted(old - new | demanded), sorted(new - old)
+
+
+def _is_required(line, in_a_body):
+    is_input = in_a_body or line.startswith(("query ", "header "))
+    return line.endswith("(required)") or (is_input and "?:" not in line)
+
+
+def main():
+    for part, outline in PARTS.items():
+        file, current = file_of(part), as_text(outline())
+        breaks, _ = compare(file.read_text("utf-8") if file.exists() else "", current)
+        if breaks and "--break" not in sys.argv:
+            lines = "\n  ".join(breaks)
+            sys.exit(
+                f"This would break programs that rely on:\n  {lines}\n"
+                "If none can, record it with: python -m tests.surface.record --break"
+            )
+        file.write_text(current, "utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""What programs may rely on changes only on purpose."""
+
+import re
+
+import pytest
+
+from tests.surface import python_api, record
+
+
+@pytest.mark.parametrize("part", record.PARTS)
+def test_it_is_as_recorded(part):
+    current = record.as_text(record.PARTS[part]())
+    breaks, additions = record.compare(record.file_of(part).read_text("utf-8"), current)
+    if breaks:
+        lines = ["A BREAK. Programs may rely on these, which have gone or changed:", *breaks]
+        pytest.fail("\n  ".join(lines) + "\n  ".join(["\nNew:", *additions]), pytrace=False)
+    if additions:
+        lines = ["An addition. If these are meant to be public, run `make docs`:", *additions]
+        pytest.fail("\n  ".join(lines), pytrace=False)
+
+
+RECORDED = """\
+run(prompt)
+    timeout=5
+POST /turns
+    takes Start
+schema Start
+    agent: string
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_break"),
+    [
+        ("timeout=5", "timeout=5\n    grace=1", False),
+        ("timeout=5", "timeout=6", True),
+        ("run(prompt)", "run(prompt, model)", True),
+        ("    timeout=5\n", "", True),
+        ("agent: string", "agent: string\n    queue?: string", False),
+        ("agent: string", "agent: string\n    queue: string", True),
+    ],
+)
+def test_a_break_is_told_from_an_addition(old, new, is_break):
+    breaks, additions = record.compare(RECORDED, RECORDED.replace(old, new))
+    assert bool(breaks) == is_break and (breaks or additions)
+
+
+def test_the_manual_names_all_that_is_exported():
+    pages = python_api.REFERENCE.parent.glob("*.md")
+    code = " ".join(re.findall(r"`[^`\n]+`", "".join(page.read_text("utf-8") for page in pages)))
+    exported = {name for module in python_api.public_modules() for name in module.__all__}
+    assert exported - set(re.findall(r"\w+", code)) == set()
