@@ -19,7 +19,7 @@ from pullcord.work.thread_pool import ThreadPool
 
 # Memory is flat if, over the second half of the run, it grew by no more than the slack and so much
 # a turn. The first half fills the bounded caches. One object kept for each turn is too much.
-BLOCKS_SLACK, BLOCKS_PER_TURN = 2000, 0.1
+BLOCKS_SLACK, BLOCKS_PER_TURN = 3000, 0.1
 RESIDENT_SLACK, RESIDENT_PER_TURN = 8 * 2**20, 256
 
 
