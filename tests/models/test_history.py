@@ -23,22 +23,21 @@ from pullcord.testing.wires.chat import ChatWire
 from tests.models.support import HELLO, rigged
 
 
-class CountingChat(Chat):
-    encoded = 0
+class RecordingChat(Chat):
+    entries = ()
 
     def encode_entry(self, entry):
-        self.encoded += 1
+        self.entries = [*self.entries, entry]
         return super().encode_entry(entry)
 
 
 def dialect(provider="compatible"):
-    return CountingChat(*targets(Model(f"{provider}:m", base_url="http://127.0.0.1", api_key="k")))
+    return RecordingChat(*targets(Model(f"{provider}:m", base_url="http://127.0.0.1", api_key="k")))
 
 
 def entries(*messages):
-    history = History(dialect(), "compatible:m")
-    history.update(messages)
-    return history.entries
+    History(chat := dialect(), "compatible:m").update(messages)
+    return chat.entries
 
 
 def calling(*ids, arguments="{}"):
@@ -68,11 +67,12 @@ MESSAGES = st.lists(
 def test_any_history_is_valid_and_the_cache_never_changes_it(provider, first, more, keep):
     cached = History(dialect(provider), f"{provider}:m")
     for messages in (first, first + more, first[:keep] + more, first[:keep], more + first):
-        fresh = History(dialect(provider), f"{provider}:m")
+        fresh = History(chat := dialect(provider), f"{provider}:m")
         fresh.update(messages)
         cached.update(messages)
         assert (cached.encoded, cached.chars) == (fresh.encoded, fresh.chars)
-        assert all(isinstance(e, Prompt) == (i % 2 == 0) for i, e in enumerate(cached.entries))
+        assert (cached.opening, cached.last) == (fresh.opening, chat.entries[-1])
+        assert all(isinstance(e, Prompt) == (i % 2 == 0) for i, e in enumerate(chat.entries))
         body = {"messages": json.loads(b"[%b]" % cached.encoded)}
         request = Request(0, "/v1/chat/completions", {}, b"", body)
         ChatWire(provider).parse(request)
@@ -85,7 +85,7 @@ def test_each_step_encodes_only_what_it_added():
     for step in range(50):
         history.update(messages)
         history.update(messages)
-        assert chat.encoded == 1 + 2 * step
+        assert len(chat.entries) == 1 + 2 * step
         messages += [calling("same"), ToolMessage("same", "f", "ok")]
 
 

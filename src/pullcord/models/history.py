@@ -31,13 +31,13 @@ _ILLEGAL_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _decode_object = msgspec.json.Decoder(dict).decode
 
 
-class _Exchange(Struct):
+class _Exchange(Struct, gc=False):
     """A reply and the prompt after it, which is the unit that a later message can still change."""
 
     start: int
-    first_entry: int
+    first_prefix: int
     first_byte: int
-    call_ids: list[str]
+    call_ids: tuple[str, ...]
     chars: int
 
 
@@ -51,7 +51,7 @@ class History:
         self._setting = (b"", False)
         self._prefixes: list[str] = []
         """For each entry, a digest of all that is sent up to its end. Only where it binds."""
-        self.entries: list[Entry] = []
+        self.last: Entry | None = None
         self.encoded = bytearray()
         """The entries, with commas between them."""
         self.opening = b""
@@ -95,7 +95,7 @@ class History:
             pairs = enumerate(zip(known, new, strict=False))
             same = next((i for i, (a, b) in pairs if a != b), len(new))
             self._messages = new.copy()
-        elif len(new) == same and self.entries:
+        elif len(new) == same and self._exchanges:
             return
         while self._exchanges and (start > same or not _opens_exchange(new, start)):
             start = self._drop_last()
@@ -113,14 +113,13 @@ class History:
 
     def _drop_last(self) -> int:
         exchange = self._exchanges.pop()
-        del self.entries[exchange.first_entry :], self.encoded[exchange.first_byte :]
-        del self._prefixes[exchange.first_entry :]
+        del self.encoded[exchange.first_byte :], self._prefixes[exchange.first_prefix :]
         self._call_ids.difference_update(exchange.call_ids)
         self.chars -= exchange.chars
         return exchange.start
 
     def _append(self, messages: list[Message], start: int) -> None:
-        exchange = _Exchange(start, len(self.entries), len(self.encoded), [], 0)
+        exchange = _Exchange(start, len(self._prefixes), len(self.encoded), (), 0)
         self._exchanges.append(exchange)
         parts: list[Text | Reasoning | ToolCall] = []
         calls: list[tuple[str, ToolCall]] = []
@@ -137,7 +136,7 @@ class History:
                         parts.append(part)
 
         entries: list[Entry] = []
-        if parts and not self.entries:
+        if parts and not self.encoded:
             entries.append(Prompt((), (Text(NO_PROMPT),)))
         if parts:
             entries.append(AssistantMessage(_joined(parts), self._origin))
@@ -157,12 +156,12 @@ class History:
     def _encode(self, entry: Entry) -> None:
         preamble, calls_as_text = self._setting
         encoded = self._dialect.encode_entry(_as_text(entry) if calls_as_text else entry)
-        if self.entries:
+        if self.encoded:
             self.encoded += b","
         else:
             self.opening = encoded[:_OPENING_BYTES]
         self.encoded += encoded
-        self.entries.append(entry)
+        self.last = entry
         if self._dialect.binds_reasoning:
             before = self._prefixes[-1].encode() if self._prefixes else preamble
             self._prefixes.append(hashlib.sha256(before + encoded).hexdigest())
@@ -199,7 +198,7 @@ class History:
             seed = f"{len(self._call_ids)}:{storable(call_id)}".encode()
             call_id = "c" + hashlib.blake2s(seed, digest_size=4).hexdigest()
         self._call_ids.add(call_id)
-        exchange.call_ids.append(call_id)
+        exchange.call_ids += (call_id,)
         name = _ILLEGAL_IN_NAME.sub("_", call.name)[:64] or "unnamed"
         return ToolCall(call_id, name, _json_object(storable(call.arguments)), call.opaque)
 

@@ -76,7 +76,7 @@ class Route:
         history.update(request.messages)
         tools, schema = self._encoded_tools, request.output_schema
         self._chars = history.chars + len(request.instructions) + len(tools or b"")
-        last = history.entries[-1]
+        last = history.last
         choice = model.tool_choice if tools else None
         if choice != "none" and isinstance(last, Prompt) and last.results and not last.parts:
             choice = None  # A call forced at every step would never let the turn end.
