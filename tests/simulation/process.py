@@ -24,15 +24,17 @@ USAGE = Usage(requests=1, input_tokens=90, output_tokens=10)
 
 
 class Wake:
-    """Stands in for the driver's `Changes`, so that its sleep is a plain `yield`."""
+    """Stands in for the driver's `Pump`, so that the simulation chooses when it runs."""
 
     def __init__(self, world):
         self._world, self._woken, self.at = world, True, None
 
-    def announce(self):
+    def wake(self):
         self._woken = True
 
-    def next(self, timeout_s):
+    wake_from_thread = wake
+
+    def sleep(self, timeout_s):
         self._woken = False
         self.at = None if timeout_s is None else self._world.now + timeout_s
         return self
@@ -69,8 +71,8 @@ class Process:
             self.driver = Driver(self, KEY, storage.epoch, storage.log, self)
         finally:
             asyncio._set_running_loop(None)
-        self.wake = self.driver._wake = Wake(self.world)
-        self.drive = self.driver.drive()
+        self.wake = self.driver._pump = Wake(self.world)
+        self.drive = self.driver._drive()
         state = self.driver.state
         if not state.started:
             self._chores.append(partial(self.driver.record, ev.TurnStarted()))

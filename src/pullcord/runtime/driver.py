@@ -23,8 +23,8 @@ from pullcord.core.outcomes import Status, StopReason, Urgency
 from pullcord.core.text import describe, one_line
 from pullcord.journal import Journal
 from pullcord.runtime import amendments
+from pullcord.runtime.pump import Pump
 from pullcord.runtime.view import View
-from pullcord.runtime.waiting import Changes
 from pullcord.turn import machine
 from pullcord.turn.accounts import summarize
 from pullcord.turn.exits import check_exit
@@ -55,13 +55,13 @@ class Effects(Protocol):
 class Append:
     """How one write ended. The journal's thread fills it in, and then wakes the driver."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, wake: Changes) -> None:
-        self._loop, self._wake = loop, wake
+    def __init__(self, pump: Pump) -> None:
+        self._pump = pump
         self.outcome: list[Event] | BaseException | None = None
 
     def set_result(self, outcome: list[Event] | BaseException) -> None:
         self.outcome = outcome
-        call_on(self._loop, self._wake.announce)
+        self._pump.wake_from_thread()
 
     set_exception = set_result
 
@@ -82,7 +82,7 @@ class Driver(View):
         """Set while a write is being repeated to a journal that does not answer."""
         self._journal, self._epoch, self._effects = journal, epoch, effects
         self._loop = asyncio.get_running_loop()
-        self._wake = Changes()
+        self._pump = Pump(self._loop)
         self._lock = threading.Lock()
         self._facts: list[Event] = []
         """Everything recorded and not yet stored, oldest first."""
@@ -136,6 +136,10 @@ class Driver(View):
         await self.changes.until(lambda: self._served >= ticket or self.retired or self.outage)
 
     async def drive(self) -> None:
+        # A cancel means that the loop is shutting down, and waits for this task as it does so.
+        await self._pump.run(self._drive(), on_cancel=self.leave)
+
+    async def _drive(self) -> None:
         unwatch = self._journal.watch(self.key, self.state.seq, self._on_news)
         try:
             while not self._finished():
@@ -223,7 +227,7 @@ class Driver(View):
         return write.outcome
 
     def _post(self, plan: Transition) -> Append:
-        write, summary = Append(self._loop, self._wake), summarize(plan.state)
+        write, summary = Append(self._pump), summarize(plan.state)
         self._journal.append(self.key, self._epoch, self.state.seq, plan.events, summary, write)
         return write
 
@@ -273,15 +277,12 @@ class Driver(View):
         return None if alarm is None or self._broken else alarm - time.time()
 
     async def _sleep(self, timeout_s: float | None) -> None:
-        try:
-            await self._wake.next(timeout_s)
-        except asyncio.CancelledError:
-            self.leave()  # The loop is shutting down, and waits for this task as it does so.
+        await self._pump.sleep(timeout_s)
 
     def _nudge(self) -> None:
         if not self._due:  # The driver never rests while this is set.
             self._due = True
-            self._wake.announce()
+            self._pump.wake()
 
     def _on_news(self, events: Sequence[Event]) -> None:
         # On the journal's thread. Events up to `_known_seq` are this driver's own, or else they

@@ -59,7 +59,7 @@ class LeasedDriver(Driver):
 
     def _part(self) -> None:
         self._parting = True
-        self._wake.announce()
+        self._pump.wake()
         if self.outage is not None:
             self.error = self.error or self.outage
             self.changes.announce()

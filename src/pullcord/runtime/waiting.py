@@ -14,7 +14,7 @@ class Changes:
 
     def announce(self) -> None:
         """Call it after the change, since it tests the waiters' conditions there and then."""
-        for waiter, condition in self._waiters.copy().items():
+        for waiter, condition in self._waiters.items():
             if not waiter.done() and (condition is None or condition()):
                 waiter.set_result(None)
 
