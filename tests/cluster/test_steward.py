@@ -73,9 +73,10 @@ async def test_an_offer_waits_to_be_needed_and_the_best_one_wins(cluster, runtim
         cluster.start(host, "offer", memory=memory, needs=needs)
     status = await joined(runtime, 3)
     assert (status.state, status.detail) == ("disabled", "no node has needed it yet")
-    assert cluster.starts() == {}
+    assert cluster.starts() == {} and cluster.log("a") == ""
     assert (await GUEST.run("Hi", runtime=runtime)).output == "big"
     assert (await held(runtime)).placed.candidate == "large"
+    await until(lambda: "skips large" in cluster.log("a"))
 
 
 async def test_a_node_that_cannot_serve_never_takes_it(cluster, runtime):
@@ -119,14 +120,17 @@ async def test_it_moves_when_its_node_is_killed_and_the_turn_goes_on(cluster, ru
     assert Path(before.placed.key_file).exists()
 
 
-async def test_a_frozen_holder_is_replaced_and_ends_its_engine_when_it_thaws(cluster, runtime):
+@pytest.mark.parametrize("how", [signal.SIGSTOP, signal.SIGUSR1], ids=["process", "event loop"])
+async def test_a_frozen_holder_is_replaced_and_ends_its_engine_when_it_thaws(cluster, runtime, how):
     holder = cluster.start("a", lease=SHORT_LEASE_S)
     old = (await held(runtime, "a")).placed.pid
     cluster.start("b")
     await joined(runtime, 2)
-    holder.send_signal(signal.SIGSTOP)
+    (blocked := cluster.folder / "a" / "blocked").touch()
+    holder.send_signal(how)
     assert (await GUEST.run("Hi", runtime=runtime)).output == "b"
     assert alive(old)
+    blocked.unlink()
     holder.send_signal(signal.SIGCONT)
     await until(lambda: not alive(old))
     status = await held(runtime, "b", among=["a"])

@@ -11,6 +11,7 @@ from pullcord import Agent, Runtime, steward
 from pullcord.events import AttemptEnded
 from pullcord.steward import LocalModel
 from pullcord.steward.nodes import asking
+from pullcord.testing import ScriptedModel
 from tests.server import support as served
 from tests.steward.cluster import Cluster, held, host_of
 from tests.steward.support import logged, status_when, until
@@ -121,6 +122,44 @@ async def test_the_request_of_a_node_that_dies_is_dropped(cluster, runtime):
         db.execute("INSERT INTO relayed VALUES ('relay_0', 0, 'engine_0', 'owner_0', '{}')")
     asker.kill()
     await until(lambda: cluster.engines.seen("gpu", "disconnect") and not cluster.rows("relayed"))
+
+
+@pytest.mark.parametrize("chore", ["delete", "prune", "join"])
+async def test_what_a_crash_leaves_goes_though_no_node_holds_the_model(cluster, runtime, chore):
+    with ScriptedModel(["Hello."]) as scripted:
+        await Agent(scripted.model).run("Hi", conversation="c", runtime=runtime)
+    rows = [
+        ("of the dead", 0, "owner_0"),
+        ("of the dead", 1, "owner_0"),
+        ("stray", 1, "owner_0"),
+        ("live", 0, runtime._services.journal.owner.id),
+    ]
+    with psycopg.connect(cluster.url) as db:
+        db.cursor().executemany("INSERT INTO relayed VALUES (%s, %s, 'engine_0', %s, 'Hi')", rows)
+    if chore == "delete":
+        await runtime.delete("c")
+    elif chore == "prune":
+        await runtime.prune(older_than=3600)
+    else:
+        await steward.start(runtime, GUEST.model)
+    assert [row[0] for row in cluster.rows("relayed")] == ["live"]
+
+
+async def test_a_request_that_is_merely_gone_confirms_no_stop(cluster, runtime):
+    holder = cluster.start("gpu", lease=60)
+    pid = (await held(runtime, "gpu")).placed.pid
+    cluster.engines.set("gpu", "silent")
+    turn = await runtime.start(GUEST, "Hi")
+    await until(lambda: cluster.engines.seen("gpu", "turn"))
+    holder.send_signal(signal.SIGSTOP)
+    with psycopg.connect(cluster.url) as db:  # As by a third node that took the asker for dead.
+        db.execute(
+            "CREATE FUNCTION sweep() RETURNS trigger LANGUAGE plpgsql"
+            " AS 'BEGIN DELETE FROM relayed; RETURN NULL; END';"
+            "CREATE TRIGGER sweep AFTER UPDATE ON relayed EXECUTE FUNCTION sweep()"
+        )
+    receipt = await turn.cancel()
+    assert connections(pid) and not receipt.confirmed
 
 
 async def test_the_holder_judges_its_engine_by_relayed_requests_too(cluster, runtime):

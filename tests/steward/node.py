@@ -2,11 +2,15 @@
 
 With no command it is a program that needs the model of the current folder's pullcord.toml, and
 with `offer` one that only offers to serve it. Either closes when its input does.
+SIGUSR1 blocks its event loop for as long as that folder has a file named `blocked`.
 """
 
 import asyncio
+import os
+import signal
 import socket
 import sys
+import time
 
 from pullcord import Runtime, config
 from pullcord.cli.engines import join_as_node
@@ -22,10 +26,16 @@ async def keep(*, asks):
         await asyncio.to_thread(sys.stdin.read)
 
 
+def block(*_):
+    while os.path.exists("blocked"):
+        time.sleep(0.02)
+
+
 if __name__ == "__main__":
     _, host, gigabytes, *command = sys.argv
     socket.gethostname = owners._machine = lambda: host
     machine._memory_bytes = lambda: float(gigabytes) * 1e9
+    signal.signal(signal.SIGUSR1, block)
     child.GRACE_S = 0.1
     asking.CONFIRM_S = election.DEFER_S = 30  # No load may make another node seem to be silent.
     if command in ([], ["offer"]):

@@ -1,10 +1,13 @@
 """Who may take a cluster's empty seat."""
 
 import pytest
+from msgspec.structs import replace
 
+from pullcord.journal import StewardRow
 from pullcord.journal.owners import new_owner
 from pullcord.steward import Node
 from pullcord.steward.nodes.roll import Bid, Member, Roll
+from pullcord.steward.reports import encode
 
 
 def bid(rank=(0, 1), *, holds=False, asked=True, serial=0):
@@ -29,3 +32,19 @@ def test_to_whom_the_seat_falls(mine, other, at_once, after_deferring):
     roll = Roll("local", None, {"other": Member(new_owner(), other)})
     assert roll.falls_to(mine, defers=True) is at_once
     assert roll.falls_to(mine, defers=False) is after_deferring
+
+
+@pytest.mark.parametrize(
+    ("holds", "silent_s", "reader", "counts"),
+    [
+        pytest.param(True, 13, None, True, id="a beat's pause and an outage"),
+        pytest.param(True, 16, None, False, id="stuck"),
+        pytest.param(True, 16, "node_1", True, id="running again, with nobody in its place"),
+        pytest.param(False, 3600, None, True, id="only a holder beats"),
+    ],
+)
+def test_a_holder_whose_lease_is_renewed_without_it(holds, silent_s, reader, counts):
+    report = encode(replace(bid(holds=holds), lease_s=10))
+    owner = replace(new_owner(), lease_until=1000 + silent_s + 10)
+    row = StewardRow("node_1", "local", 1000, report, "{}", owner)
+    assert bool(Roll.of([row], "local", reader=reader).members) is counts

@@ -9,6 +9,9 @@ from msgspec import Struct
 from pullcord.journal.owners import Owner
 from pullcord.journal.sql import Database
 
+CLOSED = ""
+"""Takes the place of a withdrawn request's engine once its connection to that is closed."""
+
 
 class Pending(Struct, frozen=True):
     id: str
@@ -28,6 +31,9 @@ class Relayed:
 
     def withdraw(self, id: str) -> None:
         self._db.execute("UPDATE relayed SET body = '' WHERE id = ? AND seq = 0", (id,))
+
+    def mark_closed(self, id: str) -> None:
+        self._db.execute("UPDATE relayed SET engine = ? WHERE id = ? AND seq = 0", (CLOSED, id))
 
     def pending(self, now: float) -> list[Pending]:
         rows = self._db.execute(
@@ -56,14 +62,19 @@ class Relayed:
         query = "SELECT body FROM relayed WHERE id = ? AND seq > ? ORDER BY seq"
         return [body for (body,) in self._db.execute(query, (id, after))]
 
-    def has(self, id: str) -> bool:
-        query = "SELECT 1 FROM relayed WHERE id = ? AND seq = 0"
-        return self._db.execute(query, (id,)).fetchone() is not None
+    def engine(self, id: str) -> str | None:
+        """None if the request is gone."""
+        query = "SELECT engine FROM relayed WHERE id = ? AND seq = 0"
+        row = self._db.execute(query, (id,)).fetchone()
+        return str(row[0]) if row else None
 
     def delete(self, id: str) -> None:
         self._db.execute("DELETE FROM relayed WHERE id = ?", (id,))
 
-    def delete_strays(self) -> None:
-        """A piece can be committed just after its request's deletion."""
+    def sweep(self, now: float) -> None:
+        """Delete the requests of the dead, and pieces committed just after their request went."""
+        for each in self.pending(now):
+            if each.orphaned:
+                self.delete(each.id)
         asked = "SELECT id FROM relayed WHERE seq = 0"
         self._db.execute(f"DELETE FROM relayed WHERE id NOT IN ({asked})")

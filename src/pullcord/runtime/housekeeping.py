@@ -47,6 +47,7 @@ def delete(store: Store, name: str, who: Principal) -> None:
     if running := [row for row in rows if row.summary.active and not row.orphaned]:
         raise Busy(f"{running[0].id} of {name!r} is still running; cancel it first.")
     store.delete(row.key for row in rows)
+    _sweep(store)
 
 
 async def prune(journal: Journal, who: Principal, older_than_s: float) -> int:
@@ -60,6 +61,7 @@ async def prune(journal: Journal, who: Principal, older_than_s: float) -> int:
         rows = store.conversations(scope_of(who), idle_since=since, limit=PRUNE_SEARCH)
         return [Conversation(*row) for row in rows]
 
+    await journal.write(_sweep)
     total = 0
     while True:
         idle, before = await journal.read(search), total
@@ -68,6 +70,11 @@ async def prune(journal: Journal, who: Principal, older_than_s: float) -> int:
             total += await journal.write(functools.partial(_delete_if_still_idle, batch))
         if len(idle) < PRUNE_SEARCH or total == before:
             return total
+
+
+def _sweep(store: Store) -> None:
+    """A node that died while it asked another's model has left a copy of its conversation."""
+    store.relayed.sweep(store.lease_time())
 
 
 def _delete_if_still_idle(found: list[Conversation], store: Store) -> int:

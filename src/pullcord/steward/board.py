@@ -38,6 +38,11 @@ class Board(ABC):
     def may_place(self) -> bool:
         """Whether the keeper may have an instance now."""
 
+    @property
+    def is_needed(self) -> bool:
+        """Whether anyone wants the model yet."""
+        return True
+
     def post(self, status: StewardStatus) -> None:
         if status != self._latest:
             self._latest = status

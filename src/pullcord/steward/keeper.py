@@ -204,7 +204,8 @@ class Keeper:
         if decision.start is not None and self.board.may_place:
             self.instance = Instance(decision.start, self._ground)
             self.instance.task.add_done_callback(lambda _: self.wake())
-        self._log_skips(decision)
+        if self.board.is_needed:
+            self._log_skips(decision)
         self.hopeful = decision.hopeful or self.instance is not None
         self._tell(self._describe(decision))
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from pullcord.core import ids
 from pullcord.core.errors import JournalError
 from pullcord.journal import Store
+from pullcord.journal.relayed import CLOSED
 from pullcord.models.attempt import MAX_BODY_BYTES, Attempt
 from pullcord.models.hosted import Announce, UnseenCancel
 from pullcord.steward import engines, visits
@@ -138,7 +139,7 @@ class RelayVisit:
         asker = post.journal.owner.id
 
         def read(store: Store) -> list[str] | None:
-            return store.relayed.answers(id, seen) if store.relayed.has(id) else None
+            return store.relayed.answers(id, seen) if store.relayed.engine(id) else None
 
         with post.bell(id.__eq__) as rung:
             self._sent = True
@@ -186,9 +187,10 @@ class RelayVisit:
                 with post.bell(id.__eq__) as rung:
                     async with asyncio.timeout(CONFIRM_S):
                         await post.write(lambda s: s.relayed.withdraw(id), ring=self._engine)
-                        while await post.read(lambda store: store.relayed.has(id)):
+                        while engine := await post.read(lambda store: store.relayed.engine(id)):
                             await rung()
-                closed.set_result(True)
+                # That it is gone proves nothing: any node sweeps up after one that seems dead.
+                closed.set_result(engine == CLOSED)
             except TimeoutError:
                 pass
             finally:

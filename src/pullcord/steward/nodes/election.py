@@ -3,6 +3,7 @@
 A node holds the seat while its own row says so and its lease lasts. It comes to hold it only in a
 write transaction, which has the `stewards` table to itself, and which deletes the rows of the dead.
 So a node that comes back from the dead finds that its row has gone, unless nobody took its place.
+A holder rewrites its row now and then, and counts as dead once its event loop stops doing that.
 """
 
 import asyncio
@@ -18,7 +19,7 @@ from pullcord.journal import Store
 from pullcord.runtime.services import Services
 from pullcord.steward import keys
 from pullcord.steward.board import Board
-from pullcord.steward.nodes.roll import NODE, Bid, Roll, seat_id
+from pullcord.steward.nodes.roll import BEATS_PER_LEASE, NODE, Bid, Roll, seat_id
 from pullcord.steward.reports import Node, Orders, State, StewardStatus, encode
 
 if TYPE_CHECKING:
@@ -41,12 +42,17 @@ class Election(Board):
         self._term: int | None = None
         """The lease's term in which it was given the seat. A gap in the lease ends the hold."""
         self._vacant_since = math.inf
+        self._beat_due_at = -math.inf
         self._edits = 0
         self._asked = self._leaving = False
 
     @property
     def may_place(self) -> bool:
         return self._term is not None and self._lease.left_s(self._term) > 0
+
+    @property
+    def is_needed(self) -> bool:
+        return self._asked
 
     def ask(self) -> None:
         """Have the model placed, on this node or another."""
@@ -76,7 +82,7 @@ class Election(Board):
         return member is not None and member.bid.asked == self._asked
 
     def _call_roll(self, store: Store) -> Roll:
-        return Roll.of(store.stewards.all(), self._name)
+        return Roll.of(store.stewards.all(), self._name, reader=self.id)
 
     def _hear(self, roll: Roll) -> None:
         # Once it has been needed, it is kept for as long as any node is left.
@@ -92,7 +98,8 @@ class Election(Board):
         if member is None or member.bid != bid or self._edits != self._keeper.edits:
             return True
         if held:
-            return self._leaving or self._latest != self._stored or self._gives_way
+            is_due = self._latest != self._stored or time.monotonic() >= self._beat_due_at
+            return self._leaving or is_due or self._gives_way
         return self._leaving or roll.falls_to(bid, defers=self._defers)
 
     @property
@@ -121,6 +128,7 @@ class Election(Board):
             hopeful=keeper.hopeful,
             asked=self._asked,
             serial=outlook.serial,
+            lease_s=self._lease.length_s,
         )
 
     async def _write(self) -> Roll:
@@ -136,10 +144,11 @@ class Election(Board):
             hold_lease(store)
             term = self._lease.term  # Before the rows are read, so that no gap can hide between.
             rows = store.stewards.all()
-            before = Roll.of(rows, name)
+            before = Roll.of(rows, name, reader=self.id)
             for row in rows:
-                if row.name == name and row.owner is None and row.id != seat_id(name):
+                if row.name == name and row.id not in (*before.members, seat_id(name)):
                     store.stewards.delete(row.id)
+            store.relayed.sweep(store.lease_time())
             had = before.holds(self.id)
             holds = not resigns and (had or before.falls_to(bid, defers=defers))
             if had or holds or before.seat is None:
@@ -156,7 +165,9 @@ class Election(Board):
                 store.stewards.put(self.id, name, journal.owner.id, encode(mine))
             return before, self._call_roll(store), term
 
+        due_at = time.monotonic() + self._lease.length_s / BEATS_PER_LEASE
         before, after, term = await journal.write(write)
+        self._beat_due_at = due_at
         self._edits, self._term = edits, term if after.holds(self.id) else None
         last = before.last_report
         if before.holder is None and after.holds(self.id):

@@ -15,6 +15,9 @@ from pullcord.steward.placement import by_reason
 from pullcord.steward.reports import Node, Orders, State, StewardStatus, decode
 
 SEAT, NODE = "seat", "node"
+BEATS_PER_LEASE = 3
+STUCK_AFTER_LEASES = 1.5
+"""More than a beat's pause and the longest outage that a hold survives."""
 
 
 class Bid(Struct, frozen=True, kw_only=True):
@@ -30,11 +33,19 @@ class Bid(Struct, frozen=True, kw_only=True):
     """It wants the model placed. A node that only offers to serve it does not."""
     serial: int = 0
     """Of the preferences that it had heard of."""
+    lease_s: float | None = None
 
 
 class Member(Struct, frozen=True):
     owner: Owner
     bid: Bid
+
+    def is_stuck(self, beat_at: float) -> bool:
+        """A thread renews its lease, but only a holder whose event loop runs can serve, or beat."""
+        if not self.bid.node.holds or (lease_s := self.bid.lease_s) is None:
+            return False
+        renewed_at = self.owner.lease_until - lease_s
+        return renewed_at - beat_at > STUCK_AFTER_LEASES * lease_s
 
 
 class Roll(Struct, frozen=True):
@@ -44,12 +55,14 @@ class Roll(Struct, frozen=True):
     """The live nodes, by their rows' ids."""
 
     @classmethod
-    def of(cls, rows: Sequence[StewardRow], name: str) -> "Roll":
-        members = {
-            row.id: Member(row.owner, decode(row.report, Bid))
-            for row in sorted(rows, key=lambda row: (str(row.owner), row.id))
-            if row.name == name and row.owner and row.id.startswith(NODE)
-        }
+    def of(cls, rows: Sequence[StewardRow], name: str, *, reader: str | None = None) -> "Roll":
+        """`reader` is the node that asks. Its event loop plainly runs, so it is not stuck."""
+        members = {}
+        for row in sorted(rows, key=lambda row: (str(row.owner), row.id)):
+            if row.name == name and row.owner and row.id.startswith(NODE):
+                member = Member(row.owner, decode(row.report, Bid))
+                if row.id == reader or not member.is_stuck(row.updated_at):
+                    members[row.id] = member
         return cls(name, next((row for row in rows if row.id == seat_id(name)), None), members)
 
     @property

@@ -24,7 +24,7 @@ logger = logging.getLogger("pullcord")
 
 
 class Desk:
-    """It deletes a withdrawn request only after closing its connection: the asker's proof."""
+    """It marks a withdrawn request only after closing its connection: the asker's proof."""
 
     def __init__(self, post: Post, keeper: Keeper) -> None:
         self._post, self._keeper = post, keeper
@@ -59,7 +59,7 @@ class Desk:
         over = list((errands.keys() | mine | orphans) - wanted)
         await self._close(over)
         for id in over:
-            await self._post.write(partial(_delete, id), ring=id)
+            await self._post.write(partial(_settle, id, id in orphans), ring=id)
 
     async def _close(self, ids: list[str]) -> None:
         if tasks := [self._errands.pop(id) for id in ids if id in self._errands]:
@@ -172,6 +172,9 @@ def _answer(id: str, seq: int, body: str, store: Store) -> None:
     store.relayed.answer(id, seq, body)
 
 
-def _delete(id: str, store: Store) -> None:
-    store.relayed.delete(id)
-    store.relayed.delete_strays()
+def _settle(id: str, orphaned: bool, store: Store) -> None:
+    if orphaned:  # Even if its node is back by now: it has to learn that no reply will come.
+        store.relayed.delete(id)
+    else:
+        store.relayed.mark_closed(id)
+    store.relayed.sweep(store.lease_time())
