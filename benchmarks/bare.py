@@ -16,7 +16,7 @@ async def quick(n: int) -> str:
     return "QUICK_RESULT"
 
 
-async def bare_turn(http, base_url, prompt, on_text=lambda text: None):
+async def bare_turn(http, base_url, prompt, on_text=lambda text: None, tool=quick):
     """Returns how many calls it made."""
     messages, made = [{"role": "user", "content": prompt}], 0
     while True:
@@ -32,7 +32,7 @@ async def bare_turn(http, base_url, prompt, on_text=lambda text: None):
             return made
         messages.append({"role": "assistant", "tool_calls": list(calls.values())})
         for call in calls.values():
-            result = await quick(**json.loads(call["function"]["arguments"]))
+            result = await tool(**json.loads(call["function"]["arguments"]))
             messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
             made += 1
 

@@ -3,6 +3,7 @@
 Each function gives the medians of two contenders, whose rounds alternate.
 """
 
+import functools
 import gc
 import time
 
@@ -11,6 +12,7 @@ import aiohttp
 from benchmarks.bare import bare_turn, quick
 from benchmarks.harness import heading, medians, ratio_row, scratch_folder
 from benchmarks.model_server import model_server
+from benchmarks.synced import synced_tool
 from pullcord import Agent, Budget, Model, Runtime
 from pullcord.events import TextDelta
 
@@ -33,16 +35,21 @@ async def main():
             for name, paced in (("a chunk, in a burst", False), ("a chunk, paced", True)):
                 figures = await cpu_per_chunk_us(runtime, model, http, paced=paced)
                 ratio_row(name, *figures, "us", 1.5)
+            heading("CPU time, over that of the bare loop with two synced one-row commits a step")
+            with synced_tool(folder / "synced.db") as tool:
+                figures = await cpu_per_step_ms(runtime, lean, http, tool)
+            ratio_row(f"a step, of {STEPS}, lean server", *figures, "ms", None)
             heading(f"CPU time for a step, over our own at {STEPS} steps")
             figures = await cpu_per_step_as_history_grows_ms(runtime, lean)
             ratio_row(f"a step, of {MANY_STEPS:,}", *figures, "ms", 2)
 
 
-async def cpu_per_step_ms(runtime, model, http):
+async def cpu_per_step_ms(runtime, model, http, bare_tool=quick):
     """The bare loop's and Pullcord's."""
+    bare = functools.partial(bare_turn, http, model.base_url, f"steps {STEPS}", tool=bare_tool)
     return await medians(
         ROUNDS,
-        lambda: _cpu_each(bare_turn(http, model.base_url, f"steps {STEPS}"), STEPS, MS),
+        lambda: _cpu_each(bare(), STEPS, MS),
         lambda: _cpu_each(_steps(runtime, model, STEPS), STEPS, MS),
     )
 
