@@ -18,6 +18,7 @@ from pullcord.runtime.points import Point
 from pullcord.runtime.subagents import ChildWorker
 from pullcord.tools.base import Call
 from pullcord.tools.results import MAX_RESULT_CHARS, result_text
+from pullcord.turn.accounts import WHOLE
 from pullcord.turn.machine import Halt
 from pullcord.turn.state import CallState
 from pullcord.work.cancel import call_on
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from pullcord.runtime.run import TurnRun
 
 MAX_EMITS_PER_CALL = 10_000
-_WHOLE = (Outcome.COMPLETED, Outcome.FAILED, Outcome.NOT_STARTED)
 _WITHHELD = "[The result was withheld: {}]"
 
 
@@ -198,7 +198,7 @@ class _Reporter:
             name=order.name,
             outcome=outcome,
             text=text,
-            partial=outcome not in _WHOLE,
+            partial=outcome not in WHOLE,
             processes=processes,
         )
 

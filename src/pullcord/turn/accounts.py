@@ -12,7 +12,8 @@ from pullcord.core.reports import Receipt, Work
 from pullcord.core.summary import Summary
 from pullcord.turn.state import Phase, TurnState
 
-_WHOLE = (Outcome.COMPLETED, Outcome.FAILED, Outcome.NOT_STARTED, Outcome.REJECTED)
+WHOLE = (Outcome.COMPLETED, Outcome.FAILED, Outcome.NOT_STARTED, Outcome.REJECTED)
+"""The outcomes whose text is not partial."""
 
 
 def summarize(state: TurnState) -> Summary:
@@ -179,7 +180,7 @@ class Account:
             outcome=outcome,
             status=None,
             text=text,
-            partial=outcome not in _WHOLE,
+            partial=outcome not in WHOLE,
             was_abandoned=before.outcome is Outcome.ABANDONED,
             children=process_work(processes, ended_as) if processes else (),
         )
