@@ -37,6 +37,8 @@ def _command(command):
         default = "" if each.default in (None, False, "") else f" = {each.default}"
         for name in (*each.opts, *each.secondary_opts):
             found[name + value + default + " (required)" * each.required] = {}
+        if each.envvar:
+            found[f"variable {each.envvar}"] = {}
     below = getattr(command, "commands", {})
     return found | {name: _command(below[name]) for name in sorted(below)}
 
