@@ -55,7 +55,8 @@ def work(model: Model | str, task: str, root: Path) -> None:
         sys.exit("\n".join(["", *getattr(interrupt, "__notes__", ())]))  # The receipt.
     print()
     for call in result.calls:
-        print(f"{call.name}: {call.outcome}: {call.text[-60:]!r}")
+        last_line = call.text.strip().rpartition("\n")[2]
+        print(f"{call.name}: {call.outcome}: {last_line!r}")
     print(result.output)
 
 
