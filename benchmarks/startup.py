@@ -1,4 +1,4 @@
-"""What a fresh interpreter pays to import Pullcord."""
+"""What a fresh interpreter pays to import Pullcord. `make bench-peers` compares it."""
 
 import functools
 import subprocess
@@ -8,9 +8,6 @@ from benchmarks.harness import heading, medians, row
 
 ROUNDS = 11
 IMPORT = "from pullcord import Agent, Runtime, tool"
-# A third of what the fastest peer takes on the machine in docs/figures.md. `make bench-peers`
-# takes that ratio in one run, on any machine.
-TARGET_MS = 430
 FIRST_AGENT = f"""{IMPORT}
 @tool
 def add(a: int, b: int) -> int: ...
@@ -25,7 +22,7 @@ async def main():
     )
     heading(f"Importing, in a fresh interpreter (median of {ROUNDS})")
     row("asyncio alone", asyncio_ms, "ms")
-    row("Agent, Runtime and tool", import_ms, "ms", TARGET_MS)
+    row("Agent, Runtime and tool", import_ms, "ms")
     row("and a first tool's schema", agent_ms, "ms")
 
 
