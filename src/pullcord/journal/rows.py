@@ -36,6 +36,8 @@ class TurnRow(Struct, frozen=True):
     """It has work to answer for, no live owner, and no worker to come."""
     unclaimed: bool = False
     """It was dispatched and has no live owner, so it waits for a worker."""
+    dispatched: bool = False
+    """It was dispatched and has not ended, so it outlives any one owner."""
 
     @property
     def ownerless(self) -> bool:
@@ -50,7 +52,8 @@ class TurnRow(Struct, frozen=True):
 def turn_row(row: Sequence[Any], owner: Owner | None, alive: bool) -> TurnRow:
     summary = msgspec.json.decode(row[8], type=Summary)
     ownerless = row[9] is not None and not alive
-    unclaimed = ownerless and row[16] is not None and not summary.status.ended
+    dispatched = row[16] is not None and not summary.status.ended
+    unclaimed = ownerless and dispatched
     return TurnRow(
         *row[:8],
         summary=summary,
@@ -58,6 +61,7 @@ def turn_row(row: Sequence[Any], owner: Owner | None, alive: bool) -> TurnRow:
         owner=owner,
         orphaned=ownerless and not unclaimed,
         unclaimed=unclaimed,
+        dispatched=dispatched,
     )  # type: ignore[misc]
 
 

@@ -188,7 +188,7 @@ class Runtime:
         row = await services.journal.read(lambda store: find_turn(store, id, principal))
         if row.id != id:
             raise not_found(id)
-        return Turn(services, row, principal, services.runs.get((row.principal, row.id)))
+        return Turn(services, row, principal, services.run_to_watch(row))
 
     async def cancel(
         self,

@@ -48,9 +48,13 @@ class Services:
     """They are told what each turn stores, on the loop, and must neither block nor raise."""
     closing: bool = False
 
+    def run_to_watch(self, row: TurnRow) -> "TurnRun | None":
+        """A dispatched turn may move on to another worker, so it is watched in the journal."""
+        return None if row.dispatched else self.runs.get((row.principal, row.id))
+
     @contextlib.asynccontextmanager
     async def view(self, row: TurnRow) -> AsyncIterator[View]:
-        run = self.runs.get((row.principal, row.id))
+        run = self.run_to_watch(row)
         if run is not None and run.driver.error is None:
             yield run.driver
         else:

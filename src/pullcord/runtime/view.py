@@ -16,6 +16,8 @@ from pullcord.work.cancel import call_on
 MAX_OUTAGE_S = 600
 """How long those who wait for a turn go on waiting for its journal to come back."""
 _OWNER_CHECK_S = 0.2
+_DISPATCHED_CHECK_S = 2.0
+"""Such a turn cannot be orphaned, and a long queue of them should cost little to wait for."""
 
 
 class View:
@@ -51,8 +53,9 @@ async def follow(journal: Journal, row: TurnRow) -> AsyncIterator[View]:
         try:
             while True:
                 # An owner's death writes nothing, so that has to be looked for.
+                safe = row.dispatched and view.state.ending is None
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_OWNER_CHECK_S):
+                    async with asyncio.timeout(_DISPATCHED_CHECK_S if safe else _OWNER_CHECK_S):
                         await news.wait()
                 news.clear()
                 try:
