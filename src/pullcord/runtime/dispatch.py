@@ -6,10 +6,12 @@ harm, so no send is recorded. A ticket is simply sent again for as long as no wo
 
 import asyncio
 import logging
+import random
 import re
 import secrets
 import time
 from collections.abc import Coroutine
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from pullcord.core import events as ev
@@ -31,7 +33,9 @@ if TYPE_CHECKING:
 SWEEP_EVERY_S = 0.5
 RESEND_S = (5.0, 60.0)
 """The least and the most time between two sends of a ticket. It grows with the turn's age."""
-MAX_SENDS = 256
+MAX_SENDS = 10_000
+SENDS_AT_ONCE = 8
+"""A burst waits here. At the dispatcher all its sends would time out together, and come again."""
 _FLUSH_S = 2.0
 _GENERATED_ID = re.compile(r"turn_[0-9a-f]{16}")
 logger = logging.getLogger("pullcord")
@@ -76,6 +80,16 @@ def stop_by_ticket(store: Store, ticket_id: str, requester: str) -> None:
         amendments.request_stop(store, row, stop)
 
 
+def _still_due(ticket: Ticket, store: Store) -> TurnRow | None:
+    latest, row = store.dispatched.find(ticket.id), store.turn(ticket.key)
+    return row if latest and row and row.unclaimed and latest.due_at <= store.now() else None
+
+
+def _postpone(row: TurnRow, store: Store) -> None:
+    now, (least_s, most_s) = store.now(), RESEND_S
+    store.dispatched.postpone(row.key, now + min(max(least_s, (now - row.created_at) / 2), most_s))
+
+
 class Outbox:
     def __init__(self, services: Services, dispatcher: Dispatcher) -> None:
         if not isinstance(dispatcher, Dispatcher):
@@ -86,6 +100,7 @@ class Outbox:
             )
         self.dispatcher, self._services = dispatcher, services
         self._sending: dict[str, asyncio.Task[bool]] = {}
+        self._lanes = asyncio.Semaphore(SENDS_AT_ONCE)
         self._sweeper: asyncio.Task[None] | None = None
         self._failing: set[str] = set()
         self._quiet_until: dict[str, float] = {}
@@ -144,7 +159,7 @@ class Outbox:
         return Turn(services, row, new.principal, output=agent.output)
 
     def send(self, ticket_id: str) -> "asyncio.Task[bool] | None":
-        """Never waits. The task says whether it arrived. With too many in flight, a sweep sends."""
+        """Never waits. The task says whether it arrived. With too many waiting, a sweep sends."""
         if ticket_id not in self._sending and len(self._sending) < MAX_SENDS:
             task = self._sending[ticket_id] = asyncio.create_task(self._send(ticket_id))
             task.add_done_callback(lambda _: self._sending.pop(ticket_id))
@@ -152,7 +167,9 @@ class Outbox:
 
     async def _send(self, ticket_id: str) -> bool:
         async def send() -> None:
-            if not await self.dispatcher.send(ticket_id):
+            async with self._lanes:
+                wanted = await self.dispatcher.send(ticket_id)
+            if not wanted:
                 name = self.dispatcher.name
                 await self._services.journal.write(lambda s: stop_by_ticket(s, ticket_id, name))
 
@@ -180,23 +197,17 @@ class Outbox:
             if resending is not None:
                 resending.cancel()
 
-    async def _resend(self, due: list[tuple[Ticket, TurnRow]]) -> None:
-        if "send" in self._failing:  # It may be overloaded, so one ticket tries the way.
-            due = [secrets.choice(due)]
-        sends = {task: each for each in due if (task := self.send(each[0].id))}
-        if not sends:
-            return
-        await asyncio.wait(sends)
-        sent = [each for task, each in sends.items() if not task.cancelled() and task.result()]
-
-        def postpone(store: Store) -> None:
-            now, (least_s, most_s) = store.now(), RESEND_S
-            for ticket, row in sent:
-                pause_s = min(max(least_s, (now - row.created_at) / 2), most_s)
-                store.dispatched.postpone(ticket.key, now + pause_s)
-
-        if sent:
-            await self._services.journal.write(postpone)
+    async def _resend(self, due: list[Ticket]) -> None:
+        """One at a time, since most are only waiting for a busy worker. Other nodes help."""
+        journal = self._services.journal
+        for ticket in random.sample(due, len(due)):
+            if ticket.id in self._sending:
+                continue
+            if (row := await journal.read(partial(_still_due, ticket))) is None:
+                continue
+            if (sending := self.send(ticket.id)) is None or not await sending:
+                return
+            await journal.write(partial(_postpone, row))
 
     async def _attempt(self, what: str, work: Coroutine[Any, Any, None], failure: str) -> bool:
         """Each kind of failure is logged at most once a minute."""

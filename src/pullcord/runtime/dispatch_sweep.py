@@ -47,8 +47,8 @@ class Sweep:
         self._earlier: dict[Hashable, float] = {}
         self._warned: set[str] = set()
 
-    async def run(self) -> list[tuple[Ticket, TurnRow]]:
-        """End the turns that must end, and return those whose tickets are due to be sent."""
+    async def run(self) -> list[Ticket]:
+        """End the turns that must end, and return the tickets that are due to be sent."""
         self._earlier, self._since = self._since, {}
         seen = await self._journal.read(lambda store: _Snapshot(store, self._queue))
         self._warned -= seen.served
@@ -62,7 +62,7 @@ class Sweep:
             elif cause := self._cause_to_end(ticket, row, seen):
                 endings.append((row, cause))
             elif row.unclaimed and row.key in seen.first_in_line and ticket.queue == self._queue:
-                due += [(ticket, row)] if ticket.due_at <= seen.now else []
+                due += [ticket] if ticket.due_at <= seen.now else []
 
         def write(store: Store) -> None:
             for key in over[: 64 * BATCH]:
@@ -72,7 +72,7 @@ class Sweep:
 
         if over or endings:
             await self._journal.write(write)
-        return sorted(due, key=lambda each: each[0].due_at)[:BATCH]
+        return sorted(due, key=lambda ticket: ticket.due_at)[:BATCH]
 
     def _cause_to_end(self, ticket: Ticket, row: TurnRow, seen: _Snapshot) -> _Cause:
         holder, deadline = ticket.terms.tied_to, ticket.terms.deadline
