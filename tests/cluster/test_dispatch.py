@@ -13,7 +13,7 @@ from temporalio.service import RPCError
 from pullcord import Agent, Budget, Busy, Runtime, ToolContext, TurnFailed, UsageError, tool
 from pullcord import events as ev
 from pullcord.cluster import Temporal, Worker
-from pullcord.runtime import dispatch, dispatch_sweep
+from pullcord.runtime import dispatch, dispatch_claims, dispatch_sweep
 from tests.cluster.link import Link
 from tests.cluster.nodes import Cluster, plan, until, workflow_id
 from tests.cluster.temporal import TemporalServer
@@ -53,6 +53,9 @@ HOLD, RISKY = ["hold", {}], ["risky", {}]
 def quick_resends(monkeypatch):
     """Which also shows that a ticket may be sent any number of times."""
     monkeypatch.setattr(dispatch, "RESEND_S", (0.5, 1.0))
+    monkeypatch.setattr(dispatch_claims, "DISPATCHED_LEASE_S", 0.5)
+    unprepared = dispatch_claims._UNPREPARED._replace(after_s=0.5)
+    monkeypatch.setattr(dispatch_claims, "_UNPREPARED", unprepared)
 
 
 @pytest.fixture
@@ -322,6 +325,22 @@ async def test_a_worker_that_is_cut_off_gives_its_turn_to_one_that_is_not(
             assert (await agent.run(plan("Back"), runtime=api)).output == "Back"
     assert (result.output, [call.outcome for call in result.calls]) == ("After", ["unknown"])
     assert tools.entered.empty()
+
+
+async def test_a_terminate_reaches_a_turn_that_resumed_after_an_outage(cluster, api, agent, tools):
+    dispatcher = Temporal(cluster.temporal.address, task_queue=cluster.queue)
+    with Link(cluster.journal) as link:
+        far = Runtime(link.url, dispatcher=dispatcher, lease=3)
+        async with far, Worker(agent, runtime=far, drain=0):
+            turn = await api.start(agent, plan(HOLD, HOLD))
+            await tools.entered.get()
+            link.cut()
+            await until(lambda: not tools.running)
+            link.mend()
+            await tools.entered.get()
+            await (await handle_of(cluster, turn)).terminate()
+            receipt = (await asyncio.wait_for(turn.result(), 30)).receipt
+    assert receipt.requester == "temporal"
 
 
 async def test_a_turn_stays_with_a_leaving_worker_while_its_abandoned_work_runs(cluster, api):

@@ -64,7 +64,7 @@ class Worker:
             raise UsageError("deps= takes a function from a principal to the deps of its turn.")
         if not (served := hosting.by_name(agents)):
             raise UsageError("A worker needs at least one agent.")
-        self._outbox, self._temporal = outbox, outbox.dispatcher
+        self._temporal = outbox.dispatcher
         self._claims = Claims(runtime, outbox, served, deps=deps, limit=concurrency)
         self._concurrency, self._drain_s = concurrency, drain
         self._polling: asyncio.Task[None] | None = None
@@ -142,21 +142,14 @@ class Worker:
 
     @activity.defn(name=workflow.ATTEND)
     async def _attend(self, ticket: str) -> None:
-        # In a task of its own, which neither Temporal's context nor its cancels reach: it also
-        # cancels an activity that it has merely lost sight of, and that must not stop a turn.
+        # In a task of its own, which Temporal's context does not reach. Temporal also cancels an
+        # activity that it has merely lost sight of, so that only lets go of the ticket.
         attending = asyncio.create_task(self._claims.attend(ticket), context=self._context.copy())
-        forgotten = False
-        while not attending.done():
-            try:
-                await asyncio.wait([attending], timeout=HEARTBEAT_S)
-            except asyncio.CancelledError:
-                forgotten = True
-            if attending.done():
-                break
-            if forgotten:
-                self._outbox.send(ticket)  # If it was terminated, this stores a stop.
-            else:
+        try:
+            while not (await asyncio.wait([attending], timeout=HEARTBEAT_S))[0]:
                 activity.heartbeat()
+        finally:
+            attending.cancel()
         if error := attending.exception():
             logger.error("The worker could not attend to %s.", ticket, exc_info=error)
         if given_back := _FAULT if error else attending.result():

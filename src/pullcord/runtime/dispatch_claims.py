@@ -6,8 +6,8 @@ twice, or while the turn's owner is alive, starts nothing.
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from pullcord.core import events as ev
 from pullcord.core.errors import Conflict, ErrorKind, JournalError, NotFound, UsageError
@@ -24,6 +24,9 @@ from pullcord.runtime.runtime import DISPATCHED_LEASE_S, Runtime
 from pullcord.runtime.turn import Turn
 from pullcord.runtime.waiting import Changes
 
+_T = TypeVar("_T")
+LOOK_EVERY_S = 1.0
+"""For a stop that has no other way to be noticed."""
 logger = logging.getLogger("pullcord")
 
 
@@ -56,8 +59,10 @@ class Claims:
         self._runtime, self._outbox, self._agents = runtime, outbox, agents
         self._services, self._deps, self._limit = runtime._services, deps, limit
         self._journal = self._services.journal
-        self._runs: dict[TurnRun, asyncio.Task[None]] = {}
-        """The turns that have not ended, whether or not a ticket is still held for them."""
+        self._runs: dict[str, TurnRun] = {}
+        """The turns that have not ended, by ticket, whether or not that is still held."""
+        self._held: list[str] = []
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._preparing: set[asyncio.Task[Setup]] = set()
         self._claiming = 0
         self._changes = Changes()
@@ -72,29 +77,23 @@ class Claims:
         await (await hosting.journal_of(self._runtime)).write(enlist)
 
     async def attend(self, ticket_id: str) -> GivenBack | None:
-        """Run the ticket's turn, if it is free. None means that it has ended."""
-        if any(run.driver.cut_off for run in self._runs):
-            return _CUT_OFF
-        if self._draining or len(self._runs) + self._claiming >= self._limit:
-            return _NO_ROOM
-        self._claiming += 1
+        """Run the ticket's turn, if it is free or runs here already. None means that it has ended.
+
+        Cancelling this lets go of the ticket, and does not stop the turn.
+        """
+        self._held.append(ticket_id)
         try:
-            run = await self._claim(ticket_id)
-        except JournalError:
-            return _CUT_OFF
+            run = await asyncio.shield(self._spawn(self._take(ticket_id)))
+            if not isinstance(run, TurnRun):
+                return run
+            driver = run.driver
+            await driver.changes.until(lambda: _is_over(run) or driver.cut_off or driver.error)
         finally:
-            self._claiming -= 1
-            self._changes.announce()
-        if not isinstance(run, TurnRun):
-            return run
-        await run.driver.changes.until(
-            lambda: _is_over(run) or run.driver.cut_off or run.driver.error
-        )
-        if run.driver.state.ending is None:
-            return _LEFT if run.driver.retired else _CUT_OFF
-        self._runs.pop(run, None)  # Its slot is free before the next ticket can come.
-        self._changes.announce()
-        return None
+            self._held.remove(ticket_id)
+        if not _is_over(run):
+            return _CUT_OFF
+        self._forget(ticket_id, run)  # Its slot is free before the next ticket can come.
+        return _LEFT if driver.state.ending is None else None
 
     async def stop(self, ticket_id: str) -> None:
         """Store the stop that was asked for in the dispatcher's own tools."""
@@ -114,7 +113,7 @@ class Claims:
             task.cancel()
         await self._changes.until(lambda: not self._claiming)
         await self._changes.until(lambda: not self._runs or self._hurried, timeout_s)
-        leaving = [self._leave(run) for run in self._runs]
+        leaving = [self._leave(run) for run in self._runs.values()]
         for error in filter(None, await asyncio.gather(*leaving, return_exceptions=True)):
             logger.error("A turn could not be left in good order: %s", describe(error))
 
@@ -122,6 +121,33 @@ class Claims:
         await hosting.suspend(Turn(self._services, run.row, run.principal, run))
         if run.driver.retired:
             await asyncio.wait([run.task])  # Or else closing the runtime would stop the turn.
+
+    def _spawn(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _forget(self, ticket_id: str, run: TurnRun) -> None:
+        if self._runs.get(ticket_id) is run:
+            del self._runs[ticket_id]
+            self._changes.announce()
+
+    async def _take(self, ticket_id: str) -> TurnRun | GivenBack | None:
+        if ticket_id in self._runs:
+            return self._runs[ticket_id]
+        if any(run.driver.cut_off for run in self._runs.values()):
+            return _CUT_OFF
+        if self._draining or len(self._runs) + self._claiming >= self._limit:
+            return _NO_ROOM
+        self._claiming += 1
+        try:
+            return await self._claim(ticket_id)
+        except JournalError:
+            return _CUT_OFF
+        finally:
+            self._claiming -= 1
+            self._changes.announce()
 
     async def _claim(self, ticket_id: str) -> TurnRun | GivenBack | None:
         found = await self._journal.read(lambda store: _look_up(store, ticket_id))
@@ -139,8 +165,14 @@ class Claims:
         preparing = asyncio.create_task(self._prepare(row, terms, served))
         self._preparing.add(preparing)
         preparing.add_done_callback(self._preparing.discard)
-        await asyncio.wait([preparing])
-        if preparing.cancelled():
+        try:
+            # A stop ends the turn in the journal, and a `deps` that hangs must not keep the slot.
+            while not (await asyncio.wait([preparing], timeout=LOOK_EVERY_S))[0]:
+                if await self._journal.read(lambda store: _look_up(store, ticket_id)) is None:
+                    return None
+        finally:
+            preparing.cancel()
+        if preparing.cancelled() or self._services.closing:
             return _NO_ROOM
         if error := preparing.exception():
             return await self._unprepared(row, error)
@@ -148,7 +180,8 @@ class Claims:
             run = await opening.open_dispatched(preparing.result(), row)
         except (Conflict, NotFound):
             return _OWNED
-        self._runs[run] = asyncio.create_task(self._see_out(run))
+        self._runs[ticket_id] = run
+        self._spawn(self._see_out(ticket_id, run))
         return run
 
     async def _prepare(self, row: TurnRow, terms: Terms, served: Served | None) -> Setup:
@@ -178,10 +211,11 @@ class Claims:
 
         return None if await self._journal.write(fail) else _UNPREPARED
 
-    async def _see_out(self, run: TurnRun) -> None:
-        await run.driver.changes.until(lambda: _is_over(run))
-        self._runs.pop(run, None)
-        self._changes.announce()
+    async def _see_out(self, ticket_id: str, run: TurnRun) -> None:
+        while not await run.driver.changes.until(lambda: _is_over(run), LOOK_EVERY_S):
+            if ticket_id not in self._held and not run.driver.cut_off:
+                self._outbox.send(ticket_id)  # If it was withdrawn, this stores a stop.
+        self._forget(ticket_id, run)
         if run.driver.state.ending is not None and not self._services.closing:
             # A turn that was queued behind it has not been sent, so that it took nobody's slot.
             try:
