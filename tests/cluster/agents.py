@@ -11,6 +11,15 @@ from pullcord.tools import shell
 # Each process passes for a machine of its own, so only a lease can show that it has died.
 owners._machine = lambda: f"machine of {os.getpid()}"
 
+if "CLUSTER_SPANS" in os.environ:
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import TracerProvider, export
+
+    provider = TracerProvider()
+    console = export.ConsoleSpanExporter(formatter=lambda span: f"span {span.name}\n")
+    provider.add_span_processor(export.SimpleSpanProcessor(console))
+    trace.set_tracer_provider(provider)
+
 
 def note(path, word):
     with open(path, "a") as file:

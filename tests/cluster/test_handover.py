@@ -8,10 +8,12 @@ import time
 
 import aiohttp
 import pytest
+from temporalio.api.enums.v1 import PendingActivityState
+from temporalio.client import Client
 
 from pullcord import Agent, Runtime
 from pullcord import events as ev
-from tests.cluster.nodes import ROOT, Cluster, check_every_turn, plan, read, until
+from tests.cluster.nodes import ROOT, Cluster, check_every_turn, plan, read, until, workflow_id
 from tests.cluster.postgres import Postgres
 from tests.cluster.temporal import TemporalServer
 
@@ -21,6 +23,9 @@ STORE_AND_CRASH = """
 import asyncio, os, signal, sys
 from pullcord import Agent, Runtime
 from pullcord.cluster import Temporal
+from pullcord.runtime import dispatch
+
+dispatch.RESEND_S = (0.1, 0.1)
 
 class Crashing(Temporal):
     async def send(self, ticket):
@@ -115,7 +120,9 @@ async def test_a_cancel_of_a_dead_workers_turn_is_not_confirmed(cluster, effects
 
 
 async def test_a_draining_worker_finishes_what_it_can_and_hands_over_the_rest(cluster, effects):
-    (leaving,) = cluster.start("worker --drain 1h --metrics 127.0.0.1:0")
+    flags = "--drain", "1h", "--metrics", "127.0.0.1:0", "--otel"
+    leaving = cluster.spawn("worker", *flags, CLUSTER_SPANS="1")
+    leaving.wait_ready()
     agent = Agent(cluster.scripted.model)
     async with cluster.runtime() as runtime:
         short = await runtime.start(agent, plan(effects.call("held", "short"), "Short"))
@@ -148,6 +155,8 @@ async def test_a_draining_worker_finishes_what_it_can_and_hands_over_the_rest(cl
         ("during-stopped", leaving.pid),
         ("after", staying.pid),
     ]
+    spans = re.findall(r"^span (invoke_agent|execute_tool) (\w+)$", leaving.log, re.M)
+    assert sorted(name for _, name in spans) == ["agent", "agent", "effect", "held", "held"]
 
 
 async def test_a_crash_between_storing_and_dispatching_loses_nothing(cluster, effects):
@@ -182,10 +191,14 @@ async def test_a_temporal_restart_interrupts_nothing(tmp_path, database_url, eff
 
         assert (await other.ended(waiting))["output"] == "Late"
 
-        def offered_again():  # Its heartbeats were missed, so Temporal takes its worker for dead.
-            query = ["workflow", "list", "-q", f"WorkflowId STARTS_WITH '{kept}'", "-o", "jsonl"]
-            id = temporal.command(*query).partition('"workflowId":"')[2].partition('"')[0]
-            return id and "Another worker has" in temporal.command("workflow", "describe", "-w", id)
+        client = await Client.connect(temporal.address)
+        handle = client.get_workflow_handle(await workflow_id(database_url, kept))
+
+        async def offered_again():
+            """Its heartbeats were missed, so Temporal took its worker for dead."""
+            (attending,) = (await handle.describe()).raw_description.pending_activities
+            taken = attending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED
+            return attending.attempt >= (2 if taken else 3)
 
         await until(offered_again)
         effects.release("during")
