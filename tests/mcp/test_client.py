@@ -89,7 +89,7 @@ async def test_illegal_and_clashing_names_become_distinct_legal_ones(runtime, pe
     with ScriptedModel(["Done."]) as scripted:
         agent = agent_for(scripted, server.source)
         await agent.run("Go.", runtime=runtime)
-    local = list(agent.tools_with(runtime._services.plugins))
+    local = list(agent._tools_with(runtime._services.plugins))
     assert all(re.fullmatch(r"[A-Za-z_][\w-]{0,63}", name, re.ASCII) for name in local)
     assert local[2:4] == ["my_a_b", "my_files_read"]
     calls = await run(runtime, server.source, [Call(name) for name in local])

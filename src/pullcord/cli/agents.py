@@ -71,7 +71,7 @@ def _if_servable(model: Model, journal: str | None) -> Model:
     """Say what a local model lacks before the user has typed a prompt for it."""
     in_cluster = "://" in (journal or default_location())  # Then another node may serve it.
     if isinstance(model, HostedModel) and not model.fallbacks and not in_cluster:
-        model.check_servable()
+        model._check_servable()
     return model
 
 

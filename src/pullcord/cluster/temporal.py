@@ -14,6 +14,7 @@ from temporalio.service import RPCError, TLSConfig
 
 from pullcord.cluster import workflow
 from pullcord.core import ids
+from pullcord.core.durations import seconds
 from pullcord.core.errors import PullcordError, UsageError
 from pullcord.core.text import one_line
 
@@ -58,14 +59,12 @@ class Temporal:
             raise UsageError("Temporal's address is HOST:PORT, such as localhost:7233.")
         if api_key is not None and not re.fullmatch(r"[!-~]+", api_key := str(api_key).strip()):
             raise UsageError("Temporal's API key is empty, or has characters that no key has.")
-        if not isinstance(worker_timeout, int | float) or not worker_timeout > 0:
-            raise UsageError(f"worker_timeout is a number of seconds, not {worker_timeout!r:.80}.")
         if (tls_cert is None) != (tls_key is None):
             raise UsageError("A client certificate for Temporal needs both tls_cert and tls_key.")
         configured = any((tls_ca, tls_cert, tls_server_name))
         if tls is False and configured:
             raise UsageError("TLS to Temporal is switched off, but has settings; drop one of them.")
-        self.address, self.worker_timeout = address, float(worker_timeout)
+        self.address, self.worker_timeout = address, seconds("worker_timeout", worker_timeout)
         self.namespace = ids.check_name("A namespace", namespace)
         self.task_queue = ids.check_name("A task queue", task_queue)
         self._api_key = api_key

@@ -15,6 +15,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from pullcord.cluster import workflow
 from pullcord.cluster.temporal import CONNECT_TIMEOUT_S, Temporal
+from pullcord.core.durations import seconds
 from pullcord.core.errors import JournalError, UsageError
 from pullcord.runtime import hosting
 from pullcord.runtime.agent import Agent
@@ -58,8 +59,7 @@ class Worker:
             raise UsageError("A worker needs a Runtime(..., dispatcher=Temporal(...)).")
         if type(concurrency) is not int or not 0 < concurrency < 2**31:
             raise UsageError(f"concurrency must be 1 or more, not {concurrency!r:.80}.")
-        if not isinstance(drain, int | float) or not 0 <= drain < 2**31:
-            raise UsageError(f"drain must be a number of seconds, not {drain!r:.80}.")
+        seconds("drain", drain, zero=True)
         if deps is not None and not callable(deps):
             raise UsageError("deps= takes a function from a principal to the deps of its turn.")
         if not (served := hosting.by_name(agents)):

@@ -74,17 +74,17 @@ class Candidate:
         positive("start_timeout", self.start_timeout)
         if unknown := [name for name in self.engines or () if name not in ENGINES]:
             raise UsageError(f"There is no engine {unknown[0]!r}; use {', '.join(ENGINES)}.")
-        if self.downloads and not _HUB_FILE.fullmatch(self.gguf or ""):
+        if self._downloads and not _HUB_FILE.fullmatch(self.gguf or ""):
             raise UsageError(f"A hub name is hf:OWNER/REPOSITORY/FILE.gguf, not {self.gguf!r}.")
         if self.command and not any("{port}" in word for word in (*self.command, *env.values())):
             raise UsageError("command must have {port} in it, for the port to listen on.")
 
     @property
-    def downloads(self) -> bool:
+    def _downloads(self) -> bool:
         return self.gguf is not None and self.gguf.startswith(HUB_PREFIX)
 
     @property
-    def compatible_engines(self) -> list[str]:
+    def _compatible_engines(self) -> list[str]:
         named = ENGINES if self.engines is None else self.engines
         return [engine for engine in named if getattr(self, ENGINES[engine])]
 

@@ -45,9 +45,9 @@ class ModelClient:
         """What keeps the server of `model` until this client closes."""
         if self._closed:
             raise UsageError("This model client is closed.")
-        if model.host_key not in self._hosts:
-            self._hosts[model.host_key] = model.make_host(self._runtime)
-        return self._hosts[model.host_key]
+        if model._host_key not in self._hosts:
+            self._hosts[model._host_key] = model._make_host(self._runtime)
+        return self._hosts[model._host_key]
 
     def endpoints(self) -> list[tuple[str, Endpoint]]:
         """Each model that has been used, with what the turns have learned of it."""

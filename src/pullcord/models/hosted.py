@@ -65,15 +65,15 @@ class HostedModel(Model, ABC):
 
     @property
     @abstractmethod
-    def host_key(self) -> Hashable:
+    def _host_key(self) -> Hashable:
         """Within a runtime, models with equal keys share one host."""
 
     @abstractmethod
-    def check_servable(self) -> None:
+    def _check_servable(self) -> None:
         """Raise `UsageError` if this machine cannot serve it. It blocks, and starts nothing."""
 
     @abstractmethod
-    def make_host(self, runtime: Any) -> Host: ...
+    def _make_host(self, runtime: Any) -> Host: ...
 
 
 class HostedRoute(Route):

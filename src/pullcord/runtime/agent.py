@@ -71,13 +71,13 @@ class Agent(Generic[Output]):
         self.description = description
         self.instructions = instructions or ""
         self.tools: dict[str, Tool] = {}
-        self.sources: list[ToolSource] = []
+        self._sources: list[ToolSource] = []
         for entry in tools:
             if isinstance(entry, ToolSource):
-                self.sources.append(entry)
+                self._sources.append(entry)
                 continue
             _add(self.tools, AgentTool(entry) if isinstance(entry, Agent) else as_tool(entry), True)
-        self.output = None if output_type in (None, str) else OutputType(output_type)
+        self._output = None if output_type in (None, str) else OutputType(output_type)
         self.output_retries = output_retries
         self.hooks = tuple(hooks) if isinstance(hooks, Iterable) else (hooks,)
         if not all(isinstance(each, Hooks) for each in self.hooks):
@@ -116,15 +116,15 @@ class Agent(Generic[Output]):
             raise interrupt
         return _unless_failed(result)
 
-    def tools_with(self, plugins: PluginHost, *, strict: bool = False) -> dict[str, Tool]:
+    def _tools_with(self, plugins: PluginHost, *, strict: bool = False) -> dict[str, Tool]:
         """Its own tools, its loaded plugins' and its servers'. The first of a name wins."""
-        if not self.plugins and not self.sources:
+        if not self.plugins and not self._sources:
             return self.tools
         tools = self.tools.copy()
         for name in self.plugins:
             for tool in plugins.tools(name):
                 _add(tools, tool, strict)
-        for source in self.sources:
+        for source in self._sources:
             for tool in source.tools(plugins.executor):
                 if tools.setdefault(tool.name, tool) is not tool and strict:
                     raise UsageError(

@@ -156,7 +156,7 @@ class Outbox:
         row, ready = writing.result()
         if ready:
             self.send(ticket_id)
-        return Turn(services, row, new.principal, output=agent.output)
+        return Turn(services, row, new.principal, output=agent._output)
 
     def send(self, ticket_id: str) -> "asyncio.Task[bool] | None":
         """Never waits. The task says whether it arrived. With too many waiting, a sweep sends."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pullcord.core import events as ev
+from pullcord.core.durations import seconds
 from pullcord.core.errors import UsageError
 from pullcord.core.messages import AssistantMessage
 from pullcord.core.model import ModelRequest
@@ -67,8 +68,7 @@ class Hooks:
         for stage in _STAGES:
             if (hook := getattr(self, stage)) is not None and not callable(hook):
                 raise UsageError(f"Hooks({stage}=...) must be a function, not {hook!r:.80}.")
-        if not isinstance(self.timeout, int | float) or not 0 < self.timeout < 2**31:
-            raise UsageError(f"Hooks(timeout=...) must be a number of seconds: {self.timeout!r}.")
+        seconds("Hooks(timeout=...)", self.timeout)
 
 
 class HookDidNotPass(Exception):

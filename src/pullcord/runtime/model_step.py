@@ -123,7 +123,7 @@ class ModelStep:
         return replace(message, parts=parts, partial=True)
 
     def _problem(self, message: AssistantMessage) -> str | None:
-        if (output := self._run.agent.output) is not None:
+        if (output := self._run.agent._output) is not None:
             try:
                 output.parse(message.text)
             except ValueError as error:

@@ -57,9 +57,9 @@ async def prepare(
     agent.model.check()
     for name in agent.plugins:
         await services.plugins.load_unless_unloaded(name)
-    if agent.sources:
-        await asyncio.gather(*(source.open(services.executor) for source in agent.sources))
-    for tool in agent.tools_with(services.plugins, strict=True).values():
+    if agent._sources:
+        await asyncio.gather(*(source.open(services.executor) for source in agent._sources))
+    for tool in agent._tools_with(services.plugins, strict=True).values():
         await tool.prepare(services.executor, services.settings.default_stop, deps)
     await services.models.prepare(agent.model)
     given: object = agent.instructions(deps) if callable(agent.instructions) else agent.instructions
@@ -228,7 +228,7 @@ def _take_over(
         raise Conflict(f"{row.id} is being run by {row.owner}, which is alive.")
     if row.agent != setup.agent.name:
         raise UsageError(f"{row.id} belongs to the agent {row.agent!r}, not {setup.agent.name!r}.")
-    tools = setup.agent.tools_with(setup.services.plugins)
+    tools = setup.agent._tools_with(setup.services.plugins)
 
     def may_rerun(call: CallState) -> bool:
         return call.name in tools and tools[call.name].idempotent

@@ -157,7 +157,7 @@ class TurnRun:
 
     def request(self) -> ModelRequest:
         assert self.transcript is not None
-        output = self.agent.output
+        output = self.agent._output
         instructions = [self._instructions, self.transcript.system]
         if output is not None:
             instructions.append(wording.output_instructions(output.schema_text))
@@ -170,7 +170,7 @@ class TurnRun:
 
     def tools(self) -> dict[str, Tool]:
         """What is registered at this moment. Plugins come and go."""
-        return self.agent.tools_with(self.services.plugins)
+        return self.agent._tools_with(self.services.plugins)
 
     def submit(self, order: Order) -> Job:
         jobs = self.services.jobs

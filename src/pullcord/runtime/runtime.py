@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from pullcord.core import ids
+from pullcord.core.durations import seconds
 from pullcord.core.errors import UsageError
 from pullcord.core.events import Budget, Event
 from pullcord.core.outcomes import StopMode, StopReason
@@ -74,7 +75,7 @@ class Runtime:
         settings = Settings(
             default_stop=StopMode(_one_of("default_stop", default_stop, StopMode)),
             require_approval=require_approval,
-            approval_timeout_s=_seconds("approval_timeout", approval_timeout),
+            approval_timeout_s=seconds("approval_timeout=", approval_timeout),
             permissive=_one_of("profile", profile, ("strict", "permissive")) == "permissive",
             cancel_source=cancel_source,
         )
@@ -86,14 +87,14 @@ class Runtime:
         executor = self._executor(max_calls, max_waiting, slot_classes)
         self._services = Services(
             settings=settings,
-            journal=journal_at(location, lease_s=_seconds("lease", lease)),
+            journal=journal_at(location, lease_s=seconds("lease=", lease)),
             executor=executor,
             models=ModelClient(clock, runtime=self),
             plugins=PluginHost(executor, plugins),
         )
         self._outbox = None if dispatcher is None else Outbox(self._services, dispatcher)
         self._require_live_cancel = require_live_cancel
-        self._close_timeout_s = _seconds("close_timeout", close_timeout, zero=True)
+        self._close_timeout_s = seconds("close_timeout=", close_timeout, zero=True)
         self._opening: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[list[Work]] | None = None
         self._sampler: asyncio.Task[None] | None = None
@@ -208,10 +209,10 @@ class Runtime:
         stop stands. `remember` keeps the stop for that many seconds if the turn has yet to start.
         """
         stop = control.stop_request(id, principal, reason, after_step=after_step, grace=grace)
-        timeout_s = _seconds("timeout", timeout, zero=True)
+        timeout_s = seconds("timeout=", timeout, zero=True)
         services = await self._ready()
         if remember is not None:
-            remember_s = _seconds("remember", remember)
+            remember_s = seconds("remember=", remember)
             if early := await control.cancel_early(services, id, principal, stop, remember_s):
                 return early
         return await control.cancel(services, id, principal, stop, timeout_s)
@@ -259,7 +260,7 @@ class Runtime:
 
     async def unload_plugin(self, name: str, *, timeout: float = 5.0) -> list[Work]:
         """Refuse new calls, stop running ones with the reason `unload`, and return survivors."""
-        timeout_s = _seconds("timeout", timeout, zero=True)
+        timeout_s = seconds("timeout=", timeout, zero=True)
         survivors = await (await self._ready()).plugins.unload(name, timeout_s=timeout_s)
         return [closing.as_work(job) for job in survivors]
 
@@ -284,7 +285,7 @@ class Runtime:
     async def prune(self, *, older_than: float, principal: Principal = ids.LOCAL) -> int:
         """Delete the conversations that have been over for that many seconds. Returns how many."""
         journal = (await self._ready()).journal
-        age_s = _seconds("older_than", older_than, zero=True)
+        age_s = seconds("older_than=", older_than, zero=True)
         return await housekeeping.prune(journal, principal, age_s)
 
     def _executor(
@@ -355,7 +356,7 @@ def check_budget(budget: Budget | None) -> Budget | None:
 
 
 def _check_agent(agent: "Agent[Output]") -> "Agent[Output]":
-    if not hasattr(agent, "tools_with"):
+    if not hasattr(agent, "_tools_with"):
         raise UsageError(f"The first argument must be an Agent, not {type(agent).__name__}.")
     return agent
 
@@ -364,9 +365,3 @@ def _one_of(name: str, value: Any, choices: Iterable[str]) -> Any:
     if value not in list(choices):
         raise UsageError(f"{name}= must be one of {', '.join(choices)}, not {value!r:.80}.")
     return value
-
-
-def _seconds(name: str, value: float, *, zero: bool = False) -> float:
-    if not isinstance(value, int | float) or not 0 <= value < 2**40 or not (value or zero):
-        raise UsageError(f"{name}= must be a positive number of seconds, not {value!r:.80}.")
-    return float(value)

@@ -52,7 +52,7 @@ class AgentTool(Tool):
         self.agent = agent
         description = agent.description or f"Hand a task to the agent {agent.name}."
         self.spec = ToolSpec(agent.name, description, _PARAMETERS)
-        parts: list[Tool | ToolSource] = [*agent.tools.values(), *agent.sources]
+        parts: list[Tool | ToolSource] = [*agent.tools.values(), *agent._sources]
         identity = [agent.name, str(agent.model), *(part.fingerprint for part in parts)]
         self.fingerprint = hashlib.sha256("\n".join(identity).encode()).hexdigest()[:32]
         graces = [part.grace_s for part in parts]

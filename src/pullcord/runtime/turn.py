@@ -73,7 +73,7 @@ class Turn(Generic[Output]):
         self.conversation = row.conversation
         self.principal = row.principal
         self._services, self._row, self._who, self._run = services, row, who, run
-        self._status, self._output_type = row.status, run.agent.output if run else output
+        self._status, self._output_type = row.status, run.agent._output if run else output
 
     def __repr__(self) -> str:
         return f"<Turn {self.id} {self.status}>"

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from pullcord.core.durations import seconds
 from pullcord.core.errors import PullcordError, UsageError
 from pullcord.models import Model
 from pullcord.runtime import hosting
@@ -57,8 +58,7 @@ def create_app(
         drain: The seconds that running turns get to end by themselves at shutdown.
         otel: True makes spans on the global tracer provider; or pass the provider to use.
     """
-    if not isinstance(drain, int | float) or not 0 <= drain < 2**31:
-        raise UsageError(f"drain= must be a number of seconds, not {drain!r:.80}.")
+    seconds("drain=", drain, zero=True)
     limits, used = limits or Limits(), runtime or Runtime()
     if deps is not None and hosting.outbox_of(used) is not None:
         raise UsageError("Workers run this runtime's turns, so give deps= to the Worker.")

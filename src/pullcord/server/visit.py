@@ -57,7 +57,7 @@ class Visit:
         return NewTurn(principal=principal, prompt=prompt, budget=agent.budget, **usual | given)
 
     async def start(self, agent: Agent[Any], new: NewTurn, served: Served) -> Turn[Any]:
-        served = replace(served, operator=self.caller.operator, typed=agent.output is not None)
+        served = replace(served, operator=self.caller.operator, typed=agent._output is not None)
         return await self.service.start(agent, new, served)
 
     async def acting_on(self, id: str) -> Principal:

@@ -31,12 +31,12 @@ class BorrowedModel(HostedModel):
         super().__init__(LOCAL, context_window=placed.context_window)
 
     @property
-    def host_key(self) -> object:
+    def _host_key(self) -> object:
         return BorrowedModel
 
-    def check_servable(self) -> None: ...
+    def _check_servable(self) -> None: ...
 
-    def make_host(self, runtime: "Runtime") -> "_Loan":
+    def _make_host(self, runtime: "Runtime") -> "_Loan":
         return _Loan(runtime)
 
     def __str__(self) -> str:

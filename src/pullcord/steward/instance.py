@@ -126,7 +126,7 @@ class Instance:
 
     async def _live(self) -> None:
         candidate = self.candidate
-        if self._on.engine == "llamacpp" and candidate.downloads:
+        if self._on.engine == "llamacpp" and candidate._downloads:
             await self._download(candidate.gguf or "")
         if self.fate is not None:
             return

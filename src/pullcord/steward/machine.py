@@ -14,7 +14,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 
 def survey(candidates: Sequence[Candidate]) -> Machine:
-    names = {program_of(each, engine) for each in candidates for engine in each.compatible_engines}
+    names = {program_of(each, engine) for each in candidates for engine in each._compatible_engines}
     found = {name: shutil.which(name) for name in names.union(PROGRAMS.values())}
     return Machine(
         programs={name: os.path.abspath(path) for name, path in found.items() if path},

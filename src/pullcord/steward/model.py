@@ -89,31 +89,31 @@ class LocalModel(HostedModel):
         return min(filter(None, windows), default=None)
 
     @property
-    def host_key(self) -> object:
+    def _host_key(self) -> object:
         charter = self._charter  # A file's steward outlives the settings that it began with.
         return (charter.name, charter.file) if charter.file else charter
 
-    def check_servable(self) -> None:
+    def _check_servable(self) -> None:
         wanted = self.candidates if self._charter.settings.enabled else ()
         decision = decide([], wanted, survey(wanted), {}, 0)
         if decision.start is None:
             why = by_reason(decision.skipped) or "Its list is empty, or it is switched off"
             raise UsageError(f"The model {self} cannot run here. {why}.")
 
-    def make_host(self, runtime: "Runtime") -> Keeper | NodeHost:
+    def _make_host(self, runtime: "Runtime") -> Keeper | NodeHost:
         services = runtime._services
         if services.journal.shared:
             return NodeHost(self._charter, services)
         return Keeper(self._charter, services, partial(OwnBoard, services))
 
-    def served_by(self, instance: Instance) -> Model:
+    def _served_by(self, instance: Instance) -> Model:
         """The instance as an ordinary model, with this one's settings."""
         if (served := self._served) is not None and served[0] == instance.id:
             return served[1]
         placed = instance.placement()
         return self._serve(instance.id, placed, base_url=placed.base_url, api_key=instance.key)
 
-    def served_through(self, placed: Placement, base_url: str, headers: dict[str, str]) -> Model:
+    def _served_through(self, placed: Placement, base_url: str, headers: dict[str, str]) -> Model:
         """Another node's instance, at the address that relays one request to it."""
         return self._serve(None, placed, base_url=base_url, extra_headers=headers)
 

@@ -39,7 +39,7 @@ class InstanceVisit:
     def __init__(
         self, keeper: "Keeper", instance: Instance, watch: Watch, local: "LocalModel"
     ) -> None:
-        self.model = local.served_by(instance)
+        self.model = local._served_by(instance)
         self._keeper, self._instance, self._watch, self._local = keeper, instance, watch, local
         self._claim = Claim(time.monotonic())
         watch.claims.add(self._claim)

@@ -3,12 +3,12 @@
 import functools
 import importlib
 import inspect
-import math
 import re
 import types
 from collections.abc import Callable
 from typing import Any, Generic, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
+from pullcord.core.durations import is_seconds
 from pullcord.core.errors import UsageError
 from pullcord.core.model import ToolSpec
 from pullcord.core.outcomes import DEFAULT_GRACE_S, StopMode
@@ -216,16 +216,12 @@ def _check_function(name: str, function: Callable[..., Any], options: ToolOption
         )
 
 
-def _is_seconds(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
-
-
 _OPTION_RULES: dict[str, tuple[str, Callable[[Any], object]]] = {
     "name": ("text", lambda value: value is None or isinstance(value, str)),
     "description": ("text", lambda value: value is None or isinstance(value, str)),
     "stop": ("'interrupt', 'finish' or 'kill'", lambda value: value in (None, *StopMode)),
-    "timeout": ("seconds above 0", lambda value: value is None or (_is_seconds(value) and value)),
-    "grace": ("seconds, 0 or more", _is_seconds),
+    "timeout": ("seconds above 0", lambda value: value is None or is_seconds(value)),
+    "grace": ("seconds, 0 or more", lambda value: is_seconds(value, zero=True)),
     "slots": (
         "a whole number above 0, or the name of a slot class",
         lambda value: value is None or isinstance(value, str) or (type(value) is int and value > 0),

@@ -8,19 +8,15 @@ import msgspec
 
 from pullcord.core.model import ToolSpec
 from pullcord.core.text import one_line
-from pullcord.tools.base import InvalidArguments
+from pullcord.tools.base import InvalidArguments, json_object
 
 _WORDS: dict[Any, str] = {str: "a string", bool: "true or false", list[str]: "a list of strings"}
 
 
 def read_arguments(text: str, types: Mapping[str, Any], required: str) -> dict[str, Any]:
     """The model's JSON as a dict of `types`. A null counts as left out."""
-    try:
-        given = msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
-    except (ValueError, RecursionError) as error:
-        raise InvalidArguments(f"The arguments must be a JSON object: {error}") from None
     arguments = {}
-    for name, value in given.items():
+    for name, value in json_object(text).items():
         if name not in types:
             raise InvalidArguments(f"Unknown argument {one_line(name)!r}. Use: {', '.join(types)}.")
         if value is not None:

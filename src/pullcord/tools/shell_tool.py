@@ -1,12 +1,12 @@
 """The shell tool."""
 
 import inspect
-import math
 import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pullcord.core.durations import is_seconds
 from pullcord.core.errors import UsageError
 from pullcord.core.outcomes import DEFAULT_GRACE_S, StopMode
 from pullcord.tools.base import ApprovalRule, Call, InvalidArguments, Tool
@@ -59,8 +59,8 @@ def shell(
         raise UsageError(f"shell(name={name!r}): use up to 60 letters, digits, '_' or '-'.")
     plain_rule = callable(approval) and not inspect.iscoroutinefunction(approval)
     for option, valid, rule in (
-        ("timeout", timeout is None or (_is_seconds(timeout) and timeout > 0), "above 0, or None"),
-        ("grace", _is_seconds(grace), "0 or more"),
+        ("timeout", timeout is None or is_seconds(timeout), "above 0, or None"),
+        ("grace", is_seconds(grace, zero=True), "0 or more"),
         ("max_output", isinstance(max_output, int) and max_output >= 2, "2 or more"),
         ("background", isinstance(background, int) and background >= 0, "a bool or a count"),
         ("slots", not isinstance(slots, int) or slots >= 1, "1 or more"),
@@ -150,7 +150,3 @@ class _Shell(Tool):
             progress=None if jobs else call.host.progress,
         )
         return jobs.starter(worker, command, call) if jobs else worker
-
-
-def _is_seconds(value: object) -> bool:
-    return isinstance(value, int | float) and 0 <= value < math.inf

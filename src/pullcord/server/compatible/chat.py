@@ -60,7 +60,7 @@ async def create_completion(body: CreateCompletion, visit: Visiting) -> Response
     async def respond(stack: contextlib.ExitStack) -> Response:
         turn = await start_once(visit, new, served, functools.partial(visit.start, agent), stack)
         if body.stream:
-            answer = Answer(typed=agent.output is not None)
+            answer = Answer(typed=agent._output is not None)
             return visit.stream(turn, _chunks(visit, turn, answer, body), _error_frame)
         await hosting.wait_ended(turn)
         ended = await visit.read(turn.id, report)

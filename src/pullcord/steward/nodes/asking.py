@@ -91,7 +91,7 @@ class RelayVisit:
         self._closed: asyncio.Future[bool] | None = None
         """Whether the request is known to be over at the holder."""
         address = f"{relay.address}/{placed.id}/v1"  # Each instance has a breaker of its own.
-        self.model = local.served_through(placed, address, {TICKET: self._ticket})
+        self.model = local._served_through(placed, address, {TICKET: self._ticket})
         relay.visits[self._ticket] = self
 
     def begin(self, attempt: Attempt) -> None:
