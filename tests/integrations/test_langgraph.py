@@ -12,8 +12,9 @@ from langchain_core.runnables.config import run_in_executor
 from langchain_core.tools import BaseTool, StructuredTool, Tool, ToolException, tool
 
 import pullcord
-from pullcord import Operator, Plugin, Runtime, UsageError, current_cancel
+from pullcord import Busy, Operator, Plugin, Runtime, UsageError, current_cancel
 from pullcord.integrations.langgraph import repair, stop_on_ctrl_c, stoppable
+from pullcord.runtime.single import SingleCall
 from pullcord.testing import Call
 from pullcord.tools import plugins, shell
 from tests.integrations.graphs import (
@@ -324,6 +325,38 @@ def test_ctrl_c_stops_the_tools_of_a_sync_graph(script, chore, build):
     repair(graph, THREAD)
     assert "interrupted midway" in answers(graph.get_state(THREAD).values)[0].content
     assert asyncio.run(chore.aftermath()) == (False, False)
+
+
+@pytest.mark.parametrize("paused", ["before its call is made", "just after its call began"])
+async def test_a_repair_that_meets_a_starting_tool_does_not_say_that_it_never_started(
+    script, chore, monkeypatch, paused
+):
+    """Ctrl-C can end `invoke` without waiting for the thread that is starting the tool."""
+    graph = with_create_agent(
+        script(Call("work"), "Done."), stoppable([chore.as_def()], timeout=0.1)
+    )
+    reached, repaired = threading.Event(), threading.Event()
+    name = "__init__" if paused.startswith("before") else "begin"
+    method = getattr(SingleCall, name)
+
+    def pausing(*arguments):
+        method(*arguments)
+        if name == "begin":
+            chore.entered.hold()
+        reached.set()
+        repaired.wait(30)
+
+    monkeypatch.setattr(SingleCall, name, pausing)
+    running = asyncio.create_task(asyncio.to_thread(graph.invoke, GO, THREAD, durability="sync"))
+    assert await asyncio.to_thread(reached.wait, 30)
+    try:
+        said = repair(graph, THREAD)[0].content
+    except Busy as busy:
+        said = str(busy)
+    finally:
+        repaired.set()
+    await running
+    assert "never started" not in said
 
 
 def test_a_direct_invocation_that_does_not_run_raises(chore):

@@ -108,11 +108,12 @@ class Wrapping:
         self._principal = principal
 
     def start(
-        self, tool: Tool, arguments: str | Mapping[str, Any] = "", *, blocking: bool = False
+        self, tool: Tool, arguments: str | Mapping[str, Any] = "", **options: Any
     ) -> SingleCall:
+        """`options` are those of `Caller.start`."""
         if isinstance(tool, Invocation):
             arguments = tool.arguments()
-        return self.caller.start(tool, arguments, principal=self.principal(), blocking=blocking)
+        return self.caller.start(tool, arguments, principal=self.principal(), **options)
 
     def coroutine_for(
         self,

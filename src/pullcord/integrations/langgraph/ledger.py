@@ -26,6 +26,8 @@ class Entry:
     """Set from its start until it has an `output`."""
     output: Any = None
     """What the tool handed to its node."""
+    over: bool = False
+    """The invocation has returned or raised. Until then it may yet start a call."""
 
 
 @dataclass

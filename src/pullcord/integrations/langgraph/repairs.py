@@ -154,10 +154,13 @@ def _outputs(
         return [_answer(call, CallResult(Outcome.UNKNOWN).for_model)]
     # A node that is retried or resumed invokes its tools again. The last one to run counts.
     entry = next((entry for entry in reversed(mine) if _ran(entry)), mine[-1])
+    over = entry.over  # Read first: once it is true, the rest no longer changes.
     if (single := entry.call) is None:
         if entry.output is not None:
             return _formatted(call, entry.output, has_artifact=False)
-        return [_answer(call, CallResult(Outcome.NOT_STARTED).for_model)]
+        return [
+            _answer(call, CallResult(Outcome.NOT_STARTED if over else Outcome.UNKNOWN).for_model)
+        ]
     result = single.latest()
     if result.outcome is Outcome.COMPLETED:
         return _formatted(call, result.value, has_artifact=entry.has_artifact)

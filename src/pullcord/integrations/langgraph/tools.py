@@ -66,11 +66,14 @@ class _Calls:
     ) -> SingleCall:
         if ctrl_c.was_pressed():
             raise Unfinished(CallResult(Outcome.NOT_STARTED).for_model)
-        call = self._wrapping.start(tool, arguments, blocking=blocking)
-        if (entry := _entry.get()) is not None:
-            entry.call = call
-        ctrl_c.enrol(call)
-        return call
+        return self._wrapping.start(tool, arguments, blocking=blocking, before_start=_enrol)
+
+
+def _enrol(call: SingleCall) -> None:
+    """Before it starts, or else a repair could say of a running call that it never did."""
+    if (entry := _entry.get()) is not None:
+        entry.call = call
+    ctrl_c.enrol(call)
 
 
 def _answering(kind: Any) -> dict[str, Callable[..., Any]]:
@@ -109,6 +112,7 @@ def _noted(tool: BaseTool, tool_input: Any, kwargs: dict[str, Any]) -> Iterator[
             str(unfinished), tool_call_id=entry.tool_call_id, name=tool.name, status="error"
         )
     finally:
+        entry.over = True
         _entry.reset(token)
         running_view.reset(outer)
 

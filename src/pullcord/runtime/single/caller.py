@@ -72,12 +72,15 @@ class Caller:
         principal: str = ids.LOCAL,
         deps: Any = None,
         on_progress: Callable[[str], None] | None = None,
+        before_start: Callable[[SingleCall], None] | None = None,
         blocking: bool = False,
     ) -> SingleCall:
         """Set a call going, from any thread, and return at once. `arguments` are JSON.
 
         Pass `blocking` if this thread will use `wait_sync`, so that the call does not depend on
         its loop. `on_progress` is called on the tool's thread, and must not block.
+        `before_start` gets the call while it has had no effect, since Ctrl-C can keep this from
+        returning it.
         """
         tool = as_tool(tool)
         if isinstance(tool, AgentTool):
@@ -95,10 +98,16 @@ class Caller:
             on_progress=on_progress,
         )
         call = SingleCall(tool, self._loop(blocking))
-        if self.runtime is None:
-            call.begin(functools.partial(as_job, call, request, self.executor))
-        else:
-            call.begin(functools.partial(as_turn, call, request, self.runtime))
+        try:
+            if before_start is not None:
+                before_start(call)
+            if self.runtime is None:
+                call.begin(functools.partial(as_job, call, request, self.executor))
+            else:
+                call.begin(functools.partial(as_turn, call, request, self.runtime))
+        except BaseException:
+            call.stop()
+            raise
         return call
 
     def _loop(self, blocking: bool) -> asyncio.AbstractEventLoop:
