@@ -122,7 +122,7 @@ async def test_steering_that_gets_in_ahead_of_a_loops_ending_does_not_take_it_ba
     def storing(run, events):
         if of(ev.TurnFaulted, events) and steering:
             key, state, late = run.row.key, run.driver.state, steering.pop()
-            run.services.journal.submit(lambda store: amend(store, key, state, lambda _: late))
+            run.services.journal.submit(lambda s: amend(s, key, state, lambda _: late)).result(30)
 
     monkeypatch.setattr(TurnRun, "storing", storing)
     agent, _ = scripted(lambda _: Call("echo", {"text": "a"}), budget=Budget(repeats=3, steps=9))

@@ -40,7 +40,8 @@ async def test_planted_faults_are_found(tmp_path, monkeypatch):
             kept.extend(
                 [subprocess.Popen(["tail", "-f", os.devnull]), os.open(os.devnull, os.O_RDONLY)]
             )
-            kept.extend([asyncio.create_task(asyncio.Queue().get()), b"x" * 2**25])
+            # More than the allocator may hold, or give back meanwhile, of earlier tests' memory.
+            kept.extend([asyncio.create_task(asyncio.Queue().get()), b"x" * 2**29])
             kept.append([object() for _ in range(20_000)])
             asyncio.get_running_loop().call_soon(int, "not a number")
         turn = await start(self, agent, prompt, **options)

@@ -188,7 +188,8 @@ class Store:
     def renew(self, owner: Owner, lease_s: float) -> None:
         now = self.now()
         self._db.execute(
-            "INSERT OR REPLACE INTO owners VALUES (?, ?, ?, ?, ?, ?)",
+            "INSERT INTO owners VALUES (?, ?, ?, ?, ?, ?)"
+            " ON CONFLICT (id) DO UPDATE SET lease_until = excluded.lease_until",
             (owner.id, owner.host, owner.machine, owner.pid, owner.birth, now + lease_s),
         )
         self._db.execute("DELETE FROM owners WHERE lease_until < ?", (now - FORGET_OWNERS_AFTER_S,))
