@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import os
 import sqlite3
 import subprocess
@@ -23,11 +24,19 @@ from tests.soak.users import Users
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The census reads /proc.")
 
 
-async def test_a_hundred_turns_keep_the_contract_and_leak_nothing(tmp_path):
-    report = await soak(tmp_path, turns=100, rounds=1, patience_s=60)
-    assert report.problems == []
+def test_a_hundred_turns_keep_the_contract_and_leak_nothing(tmp_path, pytestconfig):
+    # In a process of its own, since what earlier tests have dropped would count as the soak's.
+    program = (
+        "import asyncio, json, sys; from pathlib import Path; from tests.soak.soak import soak\n"
+        "report = asyncio.run(soak(Path(sys.argv[1]), turns=100, rounds=1, patience_s=60))\n"
+        "print(json.dumps([report.problems, len(report.missing)]))"
+    )
+    command = [sys.executable, "-c", program, tmp_path]
+    output = subprocess.check_output(command, cwd=pytestconfig.rootpath)
+    problems, missing = json.loads(output.splitlines()[-1])
+    assert problems == []
     # The rarer kinds depend on timing, and need the long run.
-    assert len(report.missing) < len(audit.KINDS) / 2
+    assert missing < len(audit.KINDS) / 2
 
 
 async def test_planted_faults_are_found(tmp_path, monkeypatch):
