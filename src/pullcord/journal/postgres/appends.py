@@ -59,6 +59,8 @@ class Append(Struct, frozen=True):
     def __call__(self, store: Store) -> list[Event]:
         """Make it in a transaction of its own. Finding it made already is no conflict."""
         theirs = store.append(self.key, self.epoch, self.seq, self.events, self.summary)
+        if not theirs:
+            return theirs
         ours = [encode_event(event) for event in self.events]
         if ours and ours == [encode_event(event) for event in theirs[: len(ours)]]:
             store.appended.append((self.key, theirs))

@@ -10,7 +10,7 @@ from pullcord.journal import lease
 from pullcord.journal.lease import Lease
 from pullcord.journal.owners import Owner
 from pullcord.journal.postgres.pool import RETRY_S, Pool, Session
-from pullcord.journal.postgres.store import NOW, renew
+from pullcord.journal.postgres.store import NOW
 from pullcord.journal.store import FORGET_OWNERS_AFTER_S
 
 _FORGET = f"""
@@ -57,8 +57,17 @@ class Renewal:
     def _renew(self, owner: Owner, give_up_at: float = 0) -> None:
         def attempt(session: Session) -> None:
             asked_at = lease.clock()
-            renew(session, owner, self._lease.length_s)
+            _store_lease(session, owner, self._lease.length_s)
             with self._lock:
                 self._lease.renewed(asked_at)
 
         self._pool.run(attempt, give_up_at, silence_s=max(1, self._lease.length_s / 4))
+
+
+def _store_lease(session: Session, owner: Owner, lease_s: float) -> None:
+    """One statement, so that a node which freezes here holds no lock."""
+    session.execute(
+        f"INSERT INTO owners VALUES (?, ?, ?, ?, ?, {NOW} + ?)"
+        " ON CONFLICT (id) DO UPDATE SET lease_until = excluded.lease_until",
+        (owner.id, owner.host, owner.machine, owner.pid, owner.birth, lease_s),
+    )

@@ -10,7 +10,6 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pullcord.journal.owners import Owner
 from pullcord.journal.postgres.pool import Session
 from pullcord.journal.sql import Rows
 from pullcord.journal.store import Store
@@ -31,8 +30,10 @@ class PostgresStore(Store):
         return time.monotonic() + self._clock_offset
 
     def lease_time(self) -> float:
+        if self._lenient:
+            return 0.0
         # A snapshot shows no later renewal, however long it is read for.
-        return 0.0 if self._lenient else self.now() if self._writing else self._began_at
+        return self.now() if self._writing else self._began_at
 
     def create(
         self, principal: str, id: str, conversation: str, agent: str, owner: str | None
@@ -63,12 +64,3 @@ class PostgresStore(Store):
             " ORDER BY e.turn, e.seq",
             (list(heads), list(heads.values())),
         )
-
-
-def renew(session: Session, owner: Owner, lease_s: float) -> None:
-    """One statement, so that a node which freezes here holds no lock."""
-    session.execute(
-        f"INSERT INTO owners VALUES (?, ?, ?, ?, ?, {NOW} + ?)"
-        " ON CONFLICT (id) DO UPDATE SET lease_until = excluded.lease_until",
-        (owner.id, owner.host, owner.machine, owner.pid, owner.birth, lease_s),
-    )
