@@ -13,12 +13,12 @@ from pullcord.core.events import Budget
 from pullcord.core.model import ProviderTool
 from pullcord.core.outcomes import Status, StopReason
 from pullcord.models import Model
-from pullcord.runtime.api import sync
+from pullcord.runtime.api import options, sync
 from pullcord.runtime.api.background import background_loop
 from pullcord.runtime.api.blocking import BlockingCall
 from pullcord.runtime.api.implicit import implicit_runtime
 from pullcord.runtime.api.new_loop import run_on_own_loop
-from pullcord.runtime.api.runtime import Runtime, check_budget
+from pullcord.runtime.api.runtime import Runtime
 from pullcord.runtime.control import notebook
 from pullcord.runtime.control.turn import Result, TurnHandle, handle_of
 from pullcord.runtime.execution.approvals import Answer, Approve, nobody_to_answer, nobody_to_ask
@@ -155,7 +155,7 @@ class Agent(BaseAgent[Output, Deps]):
         self.plugins = tuple(plugins) if several else (cast(str, plugins),)
         if not all(isinstance(each, str) for each in self.plugins):
             raise UsageError("plugins= takes the names of plugins, as text.")
-        self.budget = check_budget(budget) or Budget()
+        self.budget = options.budget(budget) or Budget()
         self.sequential = sequential
 
     def __repr__(self) -> str:

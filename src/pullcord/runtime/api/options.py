@@ -8,10 +8,13 @@ from typing import Any
 
 import msgspec
 
+from pullcord.core import ids
 from pullcord.core.codec import MAX_NESTING, nests_too_deeply
 from pullcord.core.durations import NEVER, seconds
 from pullcord.core.errors import UsageError
+from pullcord.core.events import Budget
 from pullcord.core.text import one_line
+from pullcord.runtime.control.housekeeping import Conversation
 from pullcord.runtime.setup.definition import BaseAgent, definition_of
 from pullcord.runtime.setup.services import ApprovalPolicy
 from pullcord.tools.base import Tool
@@ -82,6 +85,29 @@ def slot_classes(given: Mapping[str, int] | None) -> dict[str, int]:
         return dict(given or {})
     except (TypeError, ValueError):
         raise UsageError("slot_classes= takes a dict from names to numbers of slots.") from None
+
+
+def turn_id(given: str | None) -> str:
+    """Check the id of a new turn, or make one."""
+    return ids.new_id("turn") if given is None else ids.check_turn_id(given)
+
+
+def conversation(given: str | None) -> str:
+    """Check a conversation's name, or make one."""
+    return ids.new_id("conv") if given is None else ids.check_name("A conversation", given)
+
+
+def budget(given: Budget | None) -> Budget | None:
+    if given is not None and not isinstance(given, Budget):
+        raise UsageError(f"budget= takes a Budget(...), not {given!r:.80}.")
+    return given
+
+
+def page_cursor(given: Conversation | None) -> tuple[float, str, str] | None:
+    """Check a listing's `before=`, and return its place in the order of conversations."""
+    if given is not None and not isinstance(given, Conversation):
+        raise UsageError(f"before= takes a Conversation from the last page, not {given!r:.80}.")
+    return None if given is None else (given.updated_at, given.principal, given.name)
 
 
 def limit(given: int) -> int:

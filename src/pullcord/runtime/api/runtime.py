@@ -5,12 +5,9 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
-from msgspec.structs import replace
-
 from pullcord.core import ids
 from pullcord.core.durations import seconds
 from pullcord.core.effects import UndoReport
-from pullcord.core.errors import UsageError
 from pullcord.core.events import Budget, Event
 from pullcord.core.messages import UserMessage
 from pullcord.core.outcomes import StopMode, StopReason
@@ -18,7 +15,7 @@ from pullcord.core.reports import Approval, Question, Receipt, Work
 from pullcord.journal import Store, default_location, journal_at
 from pullcord.models import Clock, Model, ModelClient
 from pullcord.models.client import Connections
-from pullcord.runtime.api import options, resuming
+from pullcord.runtime.api import options, resuming, rewinding
 from pullcord.runtime.api.lifecycle import Lifecycle
 from pullcord.runtime.api.tracking import TrackedRun
 from pullcord.runtime.control import (
@@ -55,7 +52,6 @@ from pullcord.runtime.setup.principals import (
     Principal,
     check_principal,
     find_turn,
-    narrowed,
     not_found,
     scope_of,
 )
@@ -220,14 +216,12 @@ class Runtime:
         """
         definition, lifecycle = definition_of(agent).on_model(model), self._lifecycle
         messages, system = as_history(history or ())
-        if conversation is None:
-            conversation = ids.new_id("conv")
         new = NewTurn(
-            id=ids.new_id("turn") if turn_id is None else ids.check_turn_id(turn_id),
+            id=options.turn_id(turn_id),
             principal=check_principal(principal),
-            conversation=ids.check_name("A conversation", conversation),
+            conversation=options.conversation(conversation),
             prompt=as_user_message(prompt),
-            budget=check_budget(budget) or definition.budget,
+            budget=options.budget(budget) or definition.budget,
             history=messages,
             system=system,
             if_busy=options.one_of("if_busy", if_busy, get_args(IfBusy)),
@@ -283,12 +277,10 @@ class Runtime:
         `timeout` seconds, ends the block and all that it started. No exception of that stop
         leaves the block, and the run's `receipt` says what was seen to end.
         """
-        if conversation is None:
-            conversation = ids.new_id("conv")
         new = NewTurn(
-            id=ids.new_id("turn") if turn_id is None else ids.check_turn_id(turn_id),
+            id=options.turn_id(turn_id),
             principal=check_principal(principal),
-            conversation=ids.check_name("A conversation", conversation),
+            conversation=options.conversation(conversation),
             prompt=UserMessage(()),
             budget=Budget(seconds=None if timeout is None else seconds("timeout=", timeout)),
             if_busy=options.one_of("if_busy", if_busy, get_args(IfBusy)),
@@ -501,13 +493,9 @@ class Runtime:
 
         One that is written to between two pages moves to the front, so no later page has it.
         """
-        if before is not None and not isinstance(before, Conversation):
-            raise UsageError(
-                f"before= takes a Conversation from the last page, not {before!r:.80}."
-            )
+        cursor = options.page_cursor(before)
         journal, scope = (await self._ready()).journal, scope_of(principal)
         limit = options.limit(limit)
-        cursor = None if before is None else (before.updated_at, before.principal, before.name)
         rows = await journal.read(lambda s: s.conversations(scope, before=cursor, limit=limit))
         return [Conversation(*row) for row in rows]
 
@@ -527,20 +515,9 @@ class Runtime:
         `Runtime.undo` does with `agent` and `deps`. Cancelling this during an undo rewinds nothing.
         Raises `Busy` while a turn of the conversation has not ended.
         """
-        journal, undone, reports = (await self._ready()).journal, None, []
-        if options.switch("undo", undo):
-            undone = await journal.read(
-                lambda store: branching.to_rewind(store, conversation, before, principal)
-            )
-            for row in reversed(undone):
-                who = narrowed(principal, row.principal)
-                reports.append(await self.undo(row.id, agent=agent, deps=deps, principal=who))
-                if not reports[-1].complete:
-                    await journal.read(functools.partial(branching.check_undo_ran, turn=row))
-        done = await journal.write(
-            lambda store: branching.rewind(store, conversation, before, principal, undone)
-        )
-        return replace(done, undos=tuple(reports))
+        journal, undo = (await self._ready()).journal, options.switch("undo", undo)
+        undo_turn = functools.partial(self.undo, agent=agent, deps=deps) if undo else None
+        return await rewinding.rewind(journal, conversation, before, principal, undo_turn)
 
     async def fork(
         self,
@@ -555,7 +532,7 @@ class Runtime:
         The two are independent from then on, and a stop in one does not reach the other. Raises
         `Busy` if that turn has not ended, and `Conflict` if `name` is taken.
         """
-        new = ids.new_id("conv") if name is None else ids.check_name("A conversation", name)
+        new = options.conversation(name)
         journal = (await self._ready()).journal
         await journal.write(lambda s: branching.fork(s, conversation, after, new, principal))
         return new
@@ -628,9 +605,3 @@ def renew(runtime: Runtime) -> None:
 
 def _approver(approve: Approve | None, answer: Answer | None) -> Approver | None:
     return None if approve is None and answer is None else Approver(approve, answer)
-
-
-def check_budget(budget: Budget | None) -> Budget | None:
-    if budget is not None and not isinstance(budget, Budget):
-        raise UsageError(f"budget= takes a Budget(...), not {budget!r:.80}.")
-    return budget

@@ -179,20 +179,23 @@ class Resumer:
     def _spawn_adoption(
         self, *, after: asyncio.Task[None] | None, everything: bool
     ) -> asyncio.Task[None]:
+        def look(store: Store) -> tuple[list[TurnRow], list[TurnRow]]:
+            orphans = _orphans(store, everything)
+            return orphans, _ended_roots(store, orphans)
+
         async def adopt() -> None:
             if after is not None:
                 await after
             try:
-                orphans = await self._journal.read(lambda store: _orphans(store, everything))
-                for root in [row for row in orphans if row.status.ended]:
-                    orphans.remove(root)
+                orphans, ended = await self._journal.read(look)
+                for root in ended:
                     await self._journal.write(functools.partial(end_children, row=root))
             except JournalError as error:
                 logger.warning("Could not look for turns to resume: %s", error)
                 return
             # The oldest first, since a queued turn would end an orphan that is ahead of it.
             stuck = set()
-            for row in orphans:
+            for row in filter(_is_root, orphans):
                 place = row.principal, row.conversation
                 if place not in stuck and not await asyncio.shield(self._start_pickup(row.key)):
                     stuck.add(place)
@@ -265,17 +268,22 @@ def _unless_beaten() -> contextlib.suppress:
 
 
 def _orphans(store: Store, everything: bool) -> list[TurnRow]:
-    """The top-level orphans, and the ended turns whose owner died before it ended their sub-agents.
+    """The turns whose owner died before they ended, the oldest first.
 
-    Orphans that are released and not yet due count only in `everything`.
+    Those that are released and not yet due count only in `everything`.
     """
-    found: dict[int, TurnRow] = {}
-    for row in (*store.awake(), *(store.unshared() if everything else ())):
-        if not row.orphaned or row.status.ended:
-            continue
-        if (root_id := ids.root_of(row.id)) == row.id:
-            found[row.key] = row
-        else:
-            roots = store.find(root_id, row.principal)
-            found.update((root.key, root) for root in roots if root.status.ended)
+    rows = (*store.awake(), *(store.unshared() if everything else ()))
+    found = {row.key: row for row in rows if row.orphaned and not row.status.ended}
     return [found[key] for key in sorted(found)]
+
+
+def _ended_roots(store: Store, orphans: list[TurnRow]) -> list[TurnRow]:
+    """The top-level turns that have ended, and left some of `orphans` behind as sub-agents."""
+    names = dict.fromkeys(
+        (ids.root_of(row.id), row.principal) for row in orphans if not _is_root(row)
+    )
+    return [root for name in names for root in store.find(*name) if root.status.ended]
+
+
+def _is_root(row: TurnRow) -> bool:
+    return ids.root_of(row.id) == row.id
