@@ -132,6 +132,32 @@ def test_without_reach_nothing_is_wrapped_and_the_receipt_says_what_it_could_not
     run(tmp_path, program)
 
 
+@pytest.mark.parametrize("reach, resumes", [(True, True), (True, False), (False, True)])
+def test_a_first_answer_need_not_wait_for_the_wrappers(tmp_path, reach, resumes):
+    program = f"""
+        from pullcord.runtime.api.runtime import lifecycle_of
+
+        original = threading.Thread.start
+
+        @tool(external=True)
+        def pick_seat() -> str: ...
+
+        async def main():
+            with ScriptedModel([Call("pick_seat")]) as scripted:
+                agent = Agent(scripted.model, tools=[pick_seat])
+                resumes = [agent] * {resumes}
+                async with Runtime(":memory:", reach={reach}, resumes=resumes) as runtime:
+                    assert (threading.Thread.start is not original) == {reach and resumes}
+                    await runtime.start(agent, "Go.")
+                    while lifecycle_of(runtime).turns.runs:
+                        await asyncio.sleep(0.001)
+                    assert (threading.Thread.start is not original) == {reach}
+
+        asyncio.run(main())
+    """
+    run(tmp_path, program)
+
+
 def test_earlier_guards_clocks_and_environments_are_respected_inside_a_call(tmp_path):
     program = """
         import logging, socket

@@ -13,7 +13,6 @@ from pullcord.runtime.execution.info import Setup
 from pullcord.runtime.execution.run import TurnRun
 from pullcord.runtime.log import releasing
 from pullcord.runtime.log.releasing import Idle
-from pullcord.tools import answers
 from pullcord.turn.state import Phase
 
 _RETRY_S = 1.0
@@ -60,7 +59,6 @@ class Keeper:
             return []
         for each in tree:
             each.driver.release()
-        answers.load_validator()
         if policy.keeps:
             kept = Kept(run.setup, run.tasks.new_context(), run.driver.state.seq)
             last = next(reversed(self.kept.values()), kept)

@@ -32,11 +32,13 @@ from pullcord.runtime.setup.cancel_reason import reason_of_cancel
 from pullcord.runtime.setup.definition import Definition
 from pullcord.runtime.setup.principals import Principal
 from pullcord.runtime.setup.services import Services
+from pullcord.tools import answers
 from pullcord.tools.base import CallHost
 from pullcord.turn.machine import RUNTIME
 from pullcord.work.cancel import CancelSignal, current_signal
 from pullcord.work.jobs.job import Job
 from pullcord.work.waiting import outlast
+from pullcord.work.workers.scoped import install_wrappers
 
 Observer = Callable[[TurnRun, Sequence[Event]], None]
 """Is told what a turn has stored, on the loop. It must neither block nor raise."""
@@ -300,6 +302,13 @@ class LiveTurns:
             del self.runs[each.info.principal, each.info.id]
             if seat := self._seats.get(each.info.row.key):
                 seat.run, seat.status = None, each.driver.state.status
+            self.prepare_for_answers()
+
+    def prepare_for_answers(self) -> None:
+        """Do what a process does only once, so that its first answer need not wait for that."""
+        if self.services.executor.reach:
+            install_wrappers()
+        answers.load_validator()
 
     async def wait_for_earlier(self, row: TurnRow) -> None:
         async def still_ahead(guard: Guard) -> list[TurnRow]:

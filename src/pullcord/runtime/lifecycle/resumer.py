@@ -18,7 +18,6 @@ from pullcord.runtime.execution.run import TurnRun
 from pullcord.runtime.lifecycle.live_turns import LiveTurns
 from pullcord.runtime.log.outside_writes import end_children
 from pullcord.runtime.log.releasing import WAKE_TOPIC
-from pullcord.tools import answers
 from pullcord.work.owned.origins import leave_call
 from pullcord.work.waiting import call_on
 
@@ -79,7 +78,7 @@ class Resumer:
         """Begin to pick up the turns that `recipe` knows, starting with every orphan."""
         self._recipes.append(recipe)
         self._turns.adopter = self
-        answers.load_validator()
+        self._turns.prepare_for_answers()
         self._adopting = self._spawn_adoption(after=self._adopting, everything=True)
         self._turns.look_for_work.set()
 

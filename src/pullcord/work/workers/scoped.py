@@ -17,7 +17,8 @@ from pullcord.work.owned.scope import Member, Scope
 
 
 @functools.cache
-def _install_wrappers() -> None:
+def install_wrappers() -> None:
+    """Put the wrappers of `work.owned` in place, unless this process has them."""
     with ForkLock():  # A child would wait for ever for the import, or get half of the wrappers.
         from pullcord.work.owned.points import install
 
@@ -53,7 +54,7 @@ class ScopedWorker(Worker):
 
     def open_scope_for(self, job: Job, own: OwnCode) -> Scope:
         if job.executor.reach:
-            _install_wrappers()
+            install_wrappers()
         self.scope = Scope(job.signal, own, job.order.grace_s, reach=job.executor.reach)
         job.signal.on_unshield = self.scope.act
         return self.scope
