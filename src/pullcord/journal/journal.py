@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextlib
+import inspect
 import logging
 import os
 import queue
@@ -39,6 +40,17 @@ class Receiver(Protocol):
     def set_result(self, result: Any, /) -> None: ...
 
     def set_exception(self, error: BaseException, /) -> None: ...
+
+
+class WriteQueue(queue.SimpleQueue[_T | None]):
+    """The writes that wait for the journal's thread. A None only wakes it.
+
+    They are never a call's jobs, so it needs no wrapper from `work.owned`.
+    """
+
+    put = inspect.unwrap(queue.SimpleQueue.put)
+    get = inspect.unwrap(queue.SimpleQueue.get)
+    get_nowait = inspect.unwrap(queue.SimpleQueue.get_nowait)
 
 
 class Unreachable(JournalError):
@@ -189,7 +201,7 @@ class Journal(ABC):
         """Whether it was opened in a parent process, before a fork."""
         return self._thread.ident is not None and self.owner.pid != os.getpid()
 
-    def enqueue(self, writes: queue.SimpleQueue[_T | None], write: _T, receiver: Receiver) -> None:
+    def enqueue(self, writes: WriteQueue[_T], write: _T, receiver: Receiver) -> None:
         """Queue a write, or fail its receiver if the journal is closed, inherited or full."""
         if self.inherited:
             receiver.set_exception(self._forked_error())
@@ -235,10 +247,8 @@ class Journal(ABC):
         )
 
 
-def take_batch(
-    writes: queue.SimpleQueue[_T | None], wait_s: float | None, limit: int = MAX_BATCH
-) -> list[_T]:
-    """Take the queued writes, waiting up to `wait_s` for the first. A None only ends the wait."""
+def take_batch(writes: WriteQueue[_T], wait_s: float | None, limit: int = MAX_BATCH) -> list[_T]:
+    """Take the queued writes, waiting up to `wait_s` for the first."""
     batch: list[_T] = []
     try:
         write = writes.get(timeout=wait_s)

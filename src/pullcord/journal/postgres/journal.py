@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from typing import Any, TypeVar
 from pullcord.core.errors import JournalError
 from pullcord.core.events import Event
 from pullcord.core.summary import Summary
-from pullcord.journal.journal import Journal, Receiver, Unreachable, take_batch
+from pullcord.journal.journal import Journal, Receiver, Unreachable, WriteQueue, take_batch
 from pullcord.journal.lease import Lease
 from pullcord.journal.postgres import migrations
 from pullcord.journal.postgres.address import Address
@@ -65,8 +64,8 @@ class PostgresJournal(Journal):
         self._notifications = Notifications(self._pool, self.watchers)
         self._renewal = Renewal(self._pool, self.lease)
         self._writer = Writer(self._pool, self._notifications, self._is_lenient)
-        self._writes: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
-        self._appends: queue.SimpleQueue[Append | None] = queue.SimpleQueue()
+        self._writes: WriteQueue[_Write] = WriteQueue()
+        self._appends: WriteQueue[Append] = WriteQueue()
         self._appender_is_done = self._has_just_renewed = False
         self._migrator = older.Migrator(self.location, self._migrate_if_unused)
         self._readers = ThreadPoolExecutor(READERS, "pullcord-journal-reader")

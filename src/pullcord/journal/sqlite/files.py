@@ -149,10 +149,11 @@ class _OpenFiles:
 
     def _side(self, suffix: str) -> os.stat_result | None:
         """The side file's status, if it is still the one that was opened."""
-        with contextlib.suppress(*_GONE):
-            if os.path.samestat(found := os.stat(self._path + suffix), self._sides[suffix]):
-                return found
-        return None
+        try:
+            found = os.stat(self._path + suffix)
+        except _GONE:
+            return None
+        return found if os.path.samestat(found, self._sides[suffix]) else None
 
     def _has_log(self, index: LogIndex) -> bool:
         extent = index.extent()

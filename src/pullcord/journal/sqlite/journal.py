@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import queue
 import sqlite3
 import time
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from pullcord.core.errors import JournalError
-from pullcord.journal.journal import MAX_PENDING_WRITES, Journal, Receiver, take_batch
+from pullcord.journal.journal import MAX_PENDING_WRITES, Journal, Receiver, WriteQueue, take_batch
 from pullcord.journal.sqlite import commits, database, erasing
 from pullcord.journal.sqlite.connection import Connection
 from pullcord.journal.sqlite.files import Files
@@ -45,7 +44,7 @@ class SqliteJournal(Journal):
         super().__init__(location if in_memory else str(surroundings.absolute(location)))
         self._lease_s = lease_s
         self._renewal = Renewal(lease_s)
-        self._writes: queue.SimpleQueue[Write | None] = queue.SimpleQueue()
+        self._writes: WriteQueue[Write] = WriteQueue()
         self._readers = None if in_memory else ThreadPoolExecutor(1, "pullcord-journal-reader")
         self._files = Files(self.location)
         self._writing = Connection(self.location, self._files)

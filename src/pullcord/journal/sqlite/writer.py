@@ -73,7 +73,7 @@ class Writer:
                 self._files.check()
                 store = self.store_on(db)
                 store.appended.clear()
-                (version,) = db.execute("PRAGMA data_version").fetchone()
+                [(version,)] = db.execute("PRAGMA data_version")
                 if version != self.version:  # Another connection has written.
                     database.check_not_migrated(db, self._location)
                     self.version = version
