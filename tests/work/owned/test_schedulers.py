@@ -10,6 +10,7 @@ import uvloop
 
 from pullcord import tool
 from pullcord.core.outcomes import Outcome, StopReason, WorkKind
+from pullcord.work.jobs.executor import Executor
 from tests.work.support import AMPLE_S, Flag, ended, result, stopped, submit, until
 
 pytestmark = pytest.mark.usefixtures("quick_verdicts")
@@ -77,6 +78,13 @@ class Report:
 
 def send_later(loop, sent):
     loop.call_soon_threadsafe(loop.call_later, 0.3, sent.append, "mail")
+
+def send_in(loop, delay, sent):
+    return loop.call_later(delay, sent.append, "mail")
+
+def send_often(loop, sent):
+    sent.append("mail")
+    loop.call_later(0, loop.call_soon, send_often, loop, sent)
 
 def run_later(loop, function):
     loop.call_later(0.3, _run, function)
@@ -181,6 +189,31 @@ async def test_a_librarys_timer_that_is_given_own_code_is_waited_for(executor):
     call.stop(StopReason.USER)
     await ended(call)
     assert ran
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+@pytest.mark.parametrize("state", ["pending", "repeating", "fired", "cancelled"])
+def test_a_librarys_timer_with_only_data_is_unseen_while_it_may_fire(run, state):
+    sent, handles, done = [], [], Flag()
+
+    async def work():
+        loop = asyncio.get_running_loop()
+        if state == "repeating":
+            library["send_often"](loop, sent)
+        else:
+            handles.append(library["send_in"](loop, 0 if state == "fired" else AMPLE_S, sent))
+        if state == "cancelled":
+            handles[0].cancel()
+        await until(lambda: sent or state in ("pending", "cancelled"))
+        done.set()
+        await asyncio.sleep(AMPLE_S)
+
+    async def main():
+        call = submit(Executor(), work)
+        await done
+        return await stopped(call)
+
+    assert bool(run(main()).unseen) is (state in ("pending", "repeating"))
 
 
 async def test_a_callback_for_a_paused_loop_is_unseen(executor):

@@ -8,6 +8,8 @@ import threading
 import time
 import types
 
+import aiohttp
+import httpx
 import psycopg_pool.sched
 import pytest
 import tqdm
@@ -17,14 +19,14 @@ from apscheduler.schedulers.asyncio import AsyncIOScheduler
 from apscheduler.schedulers.background import BackgroundScheduler
 
 from pullcord import tool
-from pullcord.core.outcomes import Outcome, StopReason, WorkKind
+from pullcord.core.outcomes import Outcome, StopReason
 from tests.work.owned.support import assert_wakes, waiting
-from tests.work.support import AMPLE_S, Flag, ended, result, stopped, submit
+from tests.work.support import AMPLE_S, Flag, ended, result, stopped, submit, until
 
 pytestmark = pytest.mark.usefixtures("quick_verdicts")
 
 LIBRARY = """
-import asyncio, socket, threading, time, weakref
+import asyncio, queue, select, threading, time, weakref
 
 def start(target, *args):
     threading.Thread(target=target, args=args, daemon=True).start()
@@ -84,7 +86,7 @@ def polling_for_the_call(over, scene):
 class Client:
     def __init__(self, over, scene):
         self.over, self.scene, self.finished, self.closed = over, scene, False, False
-        self.outbox, self.latest = [], []
+        self.latest = []
 
     def status(self):
         return "done" if self.over.is_set() else "running"
@@ -102,10 +104,6 @@ class Client:
         except OSError:
             self.closed = True
         return True
-
-    def flush(self):
-        while self.outbox:
-            self.outbox.pop()
 
     def retrying(self):
         while True:
@@ -150,15 +148,57 @@ class Client:
                 return
             client.ping()
 
-    def flushing(self):
-        while not self.over.wait(60):
-            self.flush()
+    def is_closed(self):
+        return self.status() == "done"
 
-    def posting(self):
+    def polling_until_closed(self):
+        while not self.is_closed():
+            time.sleep(0.02)
+
+    def polling_between_reads(self):
         while not self.over.is_set():
-            with socket.socket() as connection:
-                connection.connect(self.scene)
-            self.over.wait(60)
+            try:
+                queue.Queue().get(timeout=0.02)
+            except queue.Empty:
+                self.status()
+
+    def polling_between_selects(self):
+        while not self.over.is_set():
+            select.select([], [], [], 0.02)
+
+    def pausing_then_asking(self):
+        while not self.over.is_set():
+            time.sleep(0.001)
+            self.scene.set() or self.over.wait()
+
+    def waiting_for_its_turn(self):
+        while not self.over.is_set():
+            self.scene.acquire()
+
+    def waiting_to_be_asked(self):
+        while not self.over.is_set():
+            self.over.wait()
+
+async def upload_for_ever(began):
+    while True:
+        began.set() or await asyncio.sleep(60)
+
+async def upload_after_a_timeout(began):
+    while True:
+        async with asyncio.timeout(60):
+            began.set() or await asyncio.Event().wait()
+
+async def upload_awaiting_a_reply(began):
+    while True:
+        began.set() or await asyncio.get_running_loop().create_future()
+
+async def upload_awaiting_its_turn(began):
+    while True:
+        began.set() or await asyncio.Semaphore(0).acquire()
+
+async def upload_when_asked(began):
+    while True:
+        began.set() or await asyncio.Queue().get()
 
 async def upload_with_retries(over):
     while True:
@@ -254,28 +294,55 @@ async def test_a_loop_that_ends_when_its_work_is_done_is_no_keep_alive(executor,
 
 
 @pytest.mark.parametrize(
-    ("how", "outbox", "is_unseen"),
+    "how",
     [
-        ("pinging", ["row"], False),
-        ("pinging_while_in_use", [], False),
-        ("flushing", [], False),
-        ("flushing", ["row"], True),
-        ("posting", [], True),
+        *("pinging", "pinging_while_in_use", "polling_until_closed", "polling_between_reads"),
+        *("polling_between_selects", "pausing_then_asking", "waiting_for_its_turn"),
+        "waiting_to_be_asked",
     ],
 )
-async def test_an_endless_loop_is_unseen_if_it_has_more_to_send(executor, how, outbox, is_unseen):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        client = library["Client"](threading.Event(), server.getsockname())
+async def test_an_endless_thread_is_unseen_unless_it_waits_to_be_asked(executor, how):
+    paused, turn = threading.Event(), threading.Semaphore(0)
+    client = library["Client"](threading.Event(), turn if "turn" in how else paused)
+    call = await started(executor, lambda: library["start"](getattr(client, how)))
+    await until(lambda: how != "pausing_then_asking" or paused.is_set())
+    verdict = await stopped(call)
+    client.over.set()
+    turn.release()
+    assert bool(verdict.unseen) is (how != "waiting_to_be_asked")
 
-        def start():
-            library["start"](getattr(client, how))
-            client.outbox += outbox
 
-        call = await started(executor, start)
-        call.stop(StopReason.USER)
-        kinds = [member.kind for member in (await ended(call)).ending.members]
-        client.over.set()
-    assert kinds == ([WorkKind.UNSEEN] if is_unseen else [])
+@pytest.mark.parametrize(
+    "how", ["for_ever", "after_a_timeout", "awaiting_a_reply", "awaiting_its_turn", "when_asked"]
+)
+async def test_an_endless_task_is_unseen_unless_it_waits_to_be_asked(executor, how):
+    began, tasks, start = Flag(), [], library["start_upload"]
+    upload = library[f"upload_{how}"]
+    call = await started(executor, lambda: tasks.append(start(upload, began)), awaiting=True)
+    await began
+    verdict = await stopped(call)
+    assert tasks[0].cancel(), "the stop left it alone"
+    assert bool(verdict.unseen) is (how != "when_asked")
+
+
+async def test_the_timers_and_tasks_of_known_clients_leave_nothing_unseen(executor, server):
+    connected, clients = Flag(), contextlib.AsyncExitStack()
+
+    async def work():
+        session = await clients.enter_async_context(aiohttp.ClientSession())
+        await (await session.get(f"{server.url}/echo/kept")).read()
+        client = await clients.enter_async_context(httpx.AsyncClient(verify=False, trust_env=False))
+        await client.get(f"{server.url}/echo/kept")
+        await clients.enter_async_context(websockets.connect(url, proxy=None))
+        connected.set()
+        await asyncio.sleep(AMPLE_S)
+
+    async with websockets.serve(lambda it: it.wait_closed(), "127.0.0.1", 0) as peer, clients:
+        url = f"ws://127.0.0.1:{peer.sockets[0].getsockname()[1]}"
+        call = submit(executor, work)
+        await connected
+        verdict = await stopped(call)
+    assert (verdict.outcome, verdict.unseen) == (Outcome.CANCELLED, ())
 
 
 @pytest.mark.parametrize(
@@ -329,7 +396,8 @@ async def test_a_clients_reader_and_keep_alive_are_services(executor):
             time.sleep(AMPLE_S)
 
         call, _ = await waiting(executor, work, lambda: clients)
-        assert (await stopped(call)).outcome is Outcome.CANCELLED
+        verdict = await stopped(call)
+        assert (verdict.outcome, verdict.unseen) == (Outcome.CANCELLED, ())
         with clients[0] as client:
             client.send("still here")
             assert client.recv() == "still here"

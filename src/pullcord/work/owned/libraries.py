@@ -35,6 +35,10 @@ _THEIR_SERVICES = (
     *("langgraph.store.", "langgraph.checkpoint.", "langgraph.cache.", "langchain_core.tracers."),
     *("pydantic_ai.mcp.", "agents.mcp.", "agents.tracing."),
 )
+_HOUSEKEEPERS = (
+    *(f"{module}." for module in _TELEMETRY),
+    *("aiohttp.", "asyncpg.", "psycopg_pool.", "pymongo.periodic_executor.", "websockets."),
+)
 
 
 def runs_own_code(module: str) -> bool:
@@ -42,6 +46,11 @@ def runs_own_code(module: str) -> bool:
     return f"{module}.".startswith(_AGENT_FRAMEWORKS) and not f"{module}.".startswith(
         _THEIR_SERVICES
     )
+
+
+def only_keeps_house(module: str) -> bool:
+    """Whether this module's timers and endless loops only look after connections or telemetry."""
+    return f"{module}.".startswith(_HOUSEKEEPERS)
 
 
 def _time_out(_: FrameType) -> None:

@@ -1,6 +1,7 @@
 """What a call asks an event loop to run later: callbacks, readers and servers."""
 
 import asyncio
+import contextvars
 import sys
 import threading
 import time
@@ -12,7 +13,7 @@ from typing import Any
 from pullcord.core.outcomes import WorkKind
 from pullcord.work.interrupt.interrupt import MOMENT_S
 from pullcord.work.interrupt.own_code import NEVER_OWN, package_of
-from pullcord.work.owned import libraries, services
+from pullcord.work.owned import libraries, services, tasks
 from pullcord.work.owned.origins import (
     Origin,
     current_origin,
@@ -26,6 +27,7 @@ from pullcord.work.waiting import call_on, running_loop
 
 _Call = Callable[..., Any]
 _FOR_A_PAUSED_LOOP = "callbacks that it gave to an event loop that is not running"
+_SET_BY_A_LIBRARY = "timers that a library set for it, which have yet to fire"
 
 _handed_over = threading.local()
 """`running` is true while this thread's loop runs a `_Handover`."""
@@ -128,6 +130,36 @@ class _Scheduler(Member, Bystander):
 
     def where(self) -> str:
         return "It may run the tool's code later. Shut it down, or start it under detached()."
+
+
+class _LibraryTimers(Bystander):
+    """The timers that libraries have set on one loop for a call, and have given only data.
+
+    One may send the call's mail or close an idle connection, and nothing tells which. So a stop
+    leaves them alone, and the receipt names them as unseen if any is still to fire.
+    """
+
+    def __init__(self, scope: Scope, loop: asyncio.AbstractEventLoop) -> None:
+        self._scope, self._loop = scope, loop
+        # A timer's handle alone holds the callback, and lets go of it when it is cancelled.
+        self._pending: dict[object, object] = {}
+
+    def follow(self, callback: _Call) -> _Call:
+        pending, key = self._pending, object()
+
+        def fire(*args: Any) -> None:
+            pending[key] = None  # The loop is about to drop the handle.
+            try:
+                callback(*args)
+            finally:  # After what it has asked the loop to run next, which may set another.
+                self._loop.call_soon(pending.pop, key, None, context=contextvars.Context())
+
+        pending[key] = weakref.ref(fire, lambda _: pending.pop(key, None))
+        return fire
+
+    def let_go(self) -> None:
+        if self._pending and not self._loop.is_closed():
+            self._scope.unseen = _SET_BY_A_LIBRARY
 
 
 class _Listener(Member):
@@ -269,6 +301,19 @@ def _scheduler_of(callback: Any, parent: Member, loop: Any) -> _Scheduler | None
     return scheduler
 
 
+def _followed(callback: _Call, parent: Member, loop: Any, module: str) -> _Call:
+    """What to schedule in place of a callback that a library in `module` gives only data."""
+    scope = parent.scope
+    if module.startswith(("asyncio.", "anyio.")):
+        tasks.note_timeout(scope)
+        return callback
+    if libraries.only_keeps_house(module) or origin(parent) is None:
+        return callback
+    if not isinstance(timers := scope.bystander(loop), _LibraryTimers):
+        scope.add_bystander(loop, timers := _LibraryTimers(scope, loop))
+    return timers.follow(callback)
+
+
 def _is_from_another_thread(loop: asyncio.AbstractEventLoop) -> bool:
     is_handed_over: bool = getattr(_handed_over, "running", False)
     return is_handed_over or (loop is not running_loop() and loop.is_running())
@@ -290,6 +335,7 @@ def _schedule(
     is_librarys = not (own.runs_in(caller) or holds_own_code(own, callback, 1))
     if is_librarys and not holds_own_code(own, call[1:], 1) and not _is_from_another_thread(loop):
         scheduler = _scheduler_of(callback, parent, loop)
+        callback = _followed(callback, parent, loop, str(caller.f_globals.get("__name__")))
         return schedule(callback) if scheduler is None else scheduler.set_timer(callback, schedule)
     timer = None if (source := origin(parent)) is None else _LoopTimer(source, loop, callback)
     if timer is not None and is_librarys:

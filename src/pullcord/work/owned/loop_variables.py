@@ -84,11 +84,6 @@ def kept_names(frame: FrameType, loop: Loop, line: int) -> Kept:
     return _kept_names(frame.f_code, loop, line, _helpers(frame, loop))
 
 
-def drained_names(frame: FrameType, loop: Loop) -> frozenset[str]:
-    """What the loop takes things out of, itself or through the functions that it calls."""
-    return _drained_names(frame.f_code, loop, _helpers(frame, loop))
-
-
 def values_of(frame: FrameType, names: Iterable[str]) -> list[object]:
     """The variables, attributes of `self` and globals with these names."""
     variables = frame.f_locals
@@ -175,8 +170,8 @@ def _kept_names(code: CodeType, loop: Loop, line: int, helpers: tuple[CodeType, 
     return Kept(kept, kept & filled)
 
 
-@functools.lru_cache(maxsize=1024)
 def _drained_names(code: CodeType, loop: Loop, helpers: tuple[CodeType, ...]) -> frozenset[str]:
+    """What the loop takes things out of, itself or through the functions that it calls."""
     drained, earlier = set[str](), set[str]()
     for each, part in _lines_run(code, loop, helpers):
         earlier |= part.loaded

@@ -46,6 +46,8 @@ class Origin(NamedTuple):
     """A library's task or thread asked for it, which may be serving other calls too."""
     modules: frozenset[str]
     """The modules between the own code and here."""
+    by_housekeeper: bool
+    """A library asked for it whose background loops are known to do no work for a caller."""
 
     @property
     def scope(self) -> Scope:
@@ -95,6 +97,7 @@ def origin(parent: Member) -> Origin | None:
         or any(cleans_up(own, frame) for frame in judged),
         by_service=by_service and nearest is None,
         modules=modules,
+        by_housekeeper=starter is not None and libraries.only_keeps_house(starter),
     )
 
 

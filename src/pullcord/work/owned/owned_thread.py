@@ -22,6 +22,7 @@ from pullcord.work.owned import places, services
 from pullcord.work.owned.scope import Member, Scope, current_member
 from pullcord.work.owned.thread_children import ThreadChildren
 from pullcord.work.reserves import run_blocking
+from pullcord.work.waiting import running_loop
 
 logger = logging.getLogger("pullcord")
 
@@ -75,7 +76,8 @@ class OwnedThread(Member):
         """Somebody wants to know whether it is a service."""
         self.rest: services.Rest | None = None
         """Set while it is watched, and waits as a service does between rounds."""
-        self.has_connected = False
+        self.keeps_time = False
+        """It has waited with a time limit, so it can wake without anybody's asking."""
         self._wake: Callable[[], object] | None = None
         self._blocked: _Blocked | None = None
         self._wake_lock = threading.Lock()
@@ -175,6 +177,8 @@ class OwnedThread(Member):
         `wake` makes `block` return early, from another thread. Without it the wait is sliced.
         """
         give_up_at = math.inf if timeout_s is None else monotonic() + timeout_s
+        if timeout_s is not None and self.is_watched and running_loop() is None:
+            self.keeps_time = True  # A loop's timers are judged one by one.
         # Set before the interrupt is read, so either this thread sees a stop or the stop wakes it.
         outer, self._wake = self._wake, wake
         try:

@@ -3,12 +3,16 @@
 Both are started by a library and run no code of the tool's. But a service rests between rounds of
 a loop that has no end of its own, and holds nothing of the tool's to run later. Whatever is not
 seen to be a service is in doubt, and the call waits for it.
+
+A keep-alive and an endless upload rest alike. So a service is left out of the receipt only if it
+does nothing until somebody asks, or if its library is known.
 """
 
 import asyncio
 import collections
 import contextvars
 import dis
+import enum
 import gc
 import logging
 import sys
@@ -16,17 +20,17 @@ import threading
 import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-from pullcord.work.interrupt.bytecode import Loop, code_map
+from pullcord.work.interrupt.bytecode import code_map
 from pullcord.work.interrupt.own_code import OwnCode, is_pullcords
-from pullcord.work.owned.loop_variables import drained_names, ends_by_itself, runs_out, values_of
+from pullcord.work.owned.loop_variables import ends_by_itself, runs_out
 
 _MAX_OBJECTS = 5000
 _SLEEP, _WAIT_FOR = asyncio.sleep.__code__, asyncio.wait_for.__code__
 _FOR_ITER = dis.opmap["FOR_ITER"]
 # The loops in these are only the way in which they wait.
 _PRIMITIVES = ("threading.", "queue.", "selectors.", "asyncio.queues.", "asyncio.locks.", "anyio.")
+_WAITS_MIDWAY = frozenset({"acquire", "put", "send", "join"})
 # Whoever waits in these has asked for something that is still to come.
 _AWAITS_A_RESULT = ("subprocess.", "concurrent.futures.", "asyncio.subprocess.")
 _READS = ("read", "SocketStream.receive")
@@ -37,16 +41,16 @@ _NOT_FOLLOWED = (
     asyncio.Future,
 )
 _SET_BY_THREAD = frozenset({"_invoke_excepthook", "_stderr"})
-MAY_GO_ON = "what a library's background loop, which it started, has yet to send"
+MAY_GO_ON = "what a library's background loop, which it started, may still do"
 
 
-class Rest(NamedTuple):
-    """A service's wait between two rounds."""
+class Rest(enum.Enum):
+    """What a service waits for between two rounds."""
 
-    is_pause: bool = False
-    """The next round comes with time, and not because somebody asks for it."""
-    outboxes: tuple[list[object] | collections.deque[object], ...] = ()
-    """What the rounds empty."""
+    REQUEST = enum.auto()
+    """An event, a queue's item or input."""
+    OTHER = enum.auto()
+    """The time, a lock, room in a queue or a future, which may come without anybody's asking."""
 
 
 def thread_rest(base: types.FrameType | None, *, is_pause: bool) -> Rest | None:
@@ -60,7 +64,7 @@ def thread_rest(base: types.FrameType | None, *, is_pause: bool) -> Rest | None:
     if any(each.f_code.co_name == "run_until_complete" for each in frames):
         return None
     reads_a_queue = any(each.f_code.co_qualname == "Queue.get" for each in frames)
-    return _rest(frames, is_pause=is_pause and not reads_a_queue)
+    return _rest(frames, is_pause=is_pause and not reads_a_queue, on_input=True)
 
 
 def task_rest(coroutine: object) -> Rest | None:
@@ -76,8 +80,8 @@ def task_rest(coroutine: object) -> Rest | None:
         inner = limit.f_locals.get("fut")
         inner = inner.get_coro() if isinstance(inner, asyncio.Task) else inner
         if getattr(inner, "__qualname__", "") == "Event.wait":
-            return _rest(frames[: frames.index(limit)][::-1], is_pause=True)
-    return _rest(frames[::-1], is_pause=codes[-1:] == [_SLEEP])
+            return _rest(frames[: frames.index(limit)][::-1], is_pause=True, on_input=False)
+    return _rest(frames[::-1], is_pause=codes[-1:] == [_SLEEP], on_input=False)
 
 
 def awaits(coroutine: object) -> tuple[list[types.FrameType], object]:
@@ -105,33 +109,29 @@ def has_written_files(thread: threading.Thread) -> bool:
     return "\nwrite_bytes: 0\n" not in counts
 
 
-def _rest(frames: list[types.FrameType], *, is_pause: bool) -> Rest | None:
-    """`frames` are innermost first."""
+def _rest(frames: list[types.FrameType], *, is_pause: bool, on_input: bool) -> Rest | None:
+    """`frames` are innermost first. `on_input` says how to take a wait that is in no primitive."""
     modules = [f"{frame.f_globals.get('__name__')}." for frame in frames]
     if any(module.startswith(_AWAITS_A_RESULT) for module in modules):
         return None
+    is_asked = on_input or any(module.startswith(_PRIMITIVES) for module in modules[:1])
+    rest = Rest.REQUEST if is_asked and not is_pause else Rest.OTHER
     is_innermost = True
     for frame, module in zip(frames, modules, strict=True):
         if frame.f_code.co_qualname == "Event.wait" and frame.f_locals.get("timeout") is None:
-            return Rest()  # It does nothing until somebody tells it to.
+            return rest  # It does nothing until somebody tells it to.
         if module.startswith(_PRIMITIVES):
+            rest = Rest.OTHER if frame.f_code.co_name in _WAITS_MIDWAY else rest
             continue
         if frame.f_code.co_code[frame.f_lasti] == _FOR_ITER and is_innermost:
-            return Rest()  # As in `for item in iter(queue.get, None)`.
+            return rest  # As in `for item in iter(queue.get, None)`.
         loops = code_map(frame.f_code).loops_at(line := frame.f_lineno)
         if loops := [loop for loop in loops if not (loop.is_for and loop.first == line)]:
             if runs_out(frame.f_code, loops[-1], line):
                 return None
-            return _pause(frame, loops[-1]) if is_pause else Rest()
+            return None if is_pause and ends_by_itself(frame, loops[-1]) else rest
         is_innermost = False
     return None
-
-
-def _pause(frame: types.FrameType, loop: Loop) -> Rest | None:
-    if ends_by_itself(frame, loop):
-        return None
-    values = values_of(frame, drained_names(frame, loop))
-    return Rest(True, tuple(each for each in values if isinstance(each, list | collections.deque)))
 
 
 def _reachable(roots: list[object]) -> Iterator[object]:

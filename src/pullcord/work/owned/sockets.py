@@ -72,7 +72,6 @@ def wrap_connect(connect: _Call, *, raises: bool) -> _Call:
         if (thread := running.thread) is None or not _blocks(sock, socket.SO_SNDTIMEO):
             return connect(sock, address)
         thread.check()
-        thread.has_connected = True
         # Another's wrapper, such as a guard on addresses, must not be passed by.
         if sock.family not in (socket.AF_INET, socket.AF_INET6) or not inspect.ismethoddescriptor(
             connect

@@ -138,6 +138,8 @@ class _LibraryTask(Bystander):
     def __init__(self, source: Origin, task: asyncio.Task[Any]) -> None:
         self._scope, self._source = source.scope, source
         self.task = task
+        self.keeps_time = False
+        """It has slept or set a timeout, so it can wake without anybody's asking."""
         self._rest: services.Rest | None = None
         member_tasks[task] = None
 
@@ -158,7 +160,9 @@ class _LibraryTask(Bystander):
                 member.end()
 
     def let_go(self) -> None:
-        if self._rest is not None and any(self._rest.outboxes) and not self.task.done():
+        if self._source.by_housekeeper or self.task.done() or self.task.get_loop().is_closed():
+            return
+        if self._rest is not services.Rest.REQUEST or self.keeps_time:
             self._scope.unseen = services.MAY_GO_ON
 
     def is_busy(self) -> bool:
@@ -187,6 +191,13 @@ class _BusyTask(Member):
     def where(self) -> str:
         coroutine = self._library_task.task.get_coro()
         return places.of_coroutine(coroutine, self.scope, spared=True, cancelled=False)
+
+
+def note_timeout(scope: Scope) -> None:
+    """The current task is setting a timer that will wake it."""
+    task = asyncio.current_task() if running_loop() else None
+    if isinstance(started := scope.bystander(task), _LibraryTask):
+        started.keeps_time = True
 
 
 def wrap_create_task(create_task: _Call) -> _Call:

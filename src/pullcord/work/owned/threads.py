@@ -113,9 +113,10 @@ class _LibraryThread(_Service, Bystander):
     The call waits for it unless it is seen to be a service, and stops it only if it joins it.
     """
 
-    def __init__(self, thread: threading.Thread, member: OwnedThread) -> None:
+    def __init__(self, thread: threading.Thread, member: OwnedThread, source: Origin) -> None:
         self._thread = thread
         self._member = member
+        self._is_known = source.by_housekeeper
         self._lock = threading.Lock()
         self._ended = False
         self._claimed = self._may_go_on = False
@@ -133,8 +134,7 @@ class _LibraryThread(_Service, Bystander):
             return None
         if (rest := self._member.rest) is None:
             return _BusyThread(self, self._member)
-        # One that makes requests by the clock may be a heartbeat or an upload. Nothing tells which.
-        self._may_go_on = any(rest.outboxes) or (rest.is_pause and self._member.has_connected)
+        self._may_go_on = rest is not services.Rest.REQUEST or self._member.keeps_time
         if services.holds_work(thread, scope.own, scope.cut_waits) or services.has_written_files(
             thread
         ):
@@ -152,7 +152,7 @@ class _LibraryThread(_Service, Bystander):
         self.claim(spared=True)
 
     def let_go(self) -> None:
-        if self._may_go_on and not self._ended:
+        if self._may_go_on and not (self._ended or self._is_known):
             self._member.scope.unseen = services.MAY_GO_ON
         self._member.interrupt.retire()
 
@@ -241,7 +241,8 @@ def _classify(thread: threading.Thread, source: Origin) -> _Service:
         if source.cleanup and (handlers := _except_bodies(source)):
             scope.add_bystander((member,), _Fallback(member, handlers))
         return _CallsThread(member) if scope.add(member) else _Service()
-    started = _LibraryThread(thread, member := OwnedThread(scope, kind, thread.name, spared=True))
+    member = OwnedThread(scope, kind, thread.name, spared=True)
+    started = _LibraryThread(thread, member, source)
     if not (scope.add_bystander(thread, started) and scope.add_bystander(member, started)):
         started.let_go()
         return _Service()
