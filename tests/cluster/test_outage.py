@@ -9,6 +9,7 @@ import pytest
 
 from pullcord import (
     Agent,
+    Hooks,
     Image,
     JournalError,
     Outcome,
@@ -390,6 +391,55 @@ async def test_an_approval_is_asked_for_again_on_resuming_unless_a_stop_got_in_f
         result = await checked(node, turn)
     expected = (1, [Outcome.NOT_STARTED]) if stopped else (2, [Outcome.COMPLETED])
     assert (len(asked), outcomes(result)) == expected
+
+
+async def test_changed_arguments_that_get_in_before_the_resumption_are_checked_once(
+    node, link, other, monkeypatch
+):
+    seen, resume, entered, opened = [], TurnRun.resume, asyncio.Event(), asyncio.Event()
+
+    @tool(approval=True)
+    async def refund(cents: int) -> int:
+        entered.set()
+        await opened.wait()
+        return cents
+
+    async def check(arguments, ctx):
+        seen.append(arguments["cents"])
+        if seen.count(5) == 2:
+            await entered.wait()
+            raise ValueError("The service that this hook asks is down.")
+
+    def approve_and_resume(run):
+        change = ev.ApprovalDecided(
+            call_id=f"{turn.id}.1", approved=True, decider="local", arguments='{"cents":5}'
+        )
+        key, state = run.info.row.key, run.driver.state
+        journal = lifecycle_of(other).services.journal
+        journal.submit(
+            lambda s: outside_writes.append_fact(s, key, state, lambda _: change)
+        ).result(WAIT_S)
+        resume(run)
+
+    async def is_cut_off():
+        return handle_of(turn).run.driver.cut_off
+
+    monkeypatch.setattr(TurnRun, "resume", approve_and_resume)
+    with ScriptedModel([Call("refund", {"cents": 9}), "Done."]) as model:
+        agent = Agent(model.model, tools=[refund], hooks=[Hooks(before_tool=check)])
+        turn = await node.start(agent, "Go", approve=lambda _: asyncio.Event().wait())
+        await first(turn, ev.ApprovalRequested)
+        link.cut()
+        await until(is_cut_off)
+        link.mend()
+        await soon(entered)
+        await handle_of(turn).run.driver.settled()
+        opened.set()
+        result = await checked(node, turn)
+    assert ([(call.outcome, call.text) for call in result.calls], seen) == (
+        [("completed", "5")],
+        [9, 5],
+    )
 
 
 @pytest.fixture
