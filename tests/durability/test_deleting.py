@@ -200,12 +200,13 @@ async def test_a_sub_agents_conversation_that_went_on_is_named_and_forgets(runti
         parent = Agent(scripted.model, tools=[helper])
         result = await parent.run("Go", runtime=runtime, conversation="c")
         child = ids.child_turn_id(result.calls[0].id)
-        for _ in range(2):
-            await helper.run("More", runtime=runtime, conversation=child)
+        later = [await helper.run("More", runtime=runtime, conversation=child) for _ in range(2)]
         assert SECRET.encode() in scripted.requests[-1].body
         assert await delete(runtime, "c") == [("fork", child)]
-        await helper.run("More", runtime=runtime, conversation=child)
+        later.append(await helper.run("More", runtime=runtime, conversation=child))
     assert SECRET.encode() not in scripted.requests[-1].body
+    kept = [request.raw for turn in later for request in await runtime.requests(turn.id)]
+    assert kept == [request.body for request in scripted.requests[-3:]]
 
 
 async def test_a_prune_names_no_fork_that_it_deleted_too(runtime, agent):

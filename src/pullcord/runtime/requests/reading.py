@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from pullcord.core import events as ev
+from pullcord.core import ids
 from pullcord.core.events import Event, Failure
 from pullcord.core.outcomes import Outcome
 from pullcord.journal import Store, TurnRow
@@ -77,6 +78,8 @@ class Position:
         names = turn.principal, turn.conversation
         earlier = store.conversation(*names, after=self._base.turn, before=turn.key)
         for count, each in enumerate(earlier, 1):
+            if ids.parent_call_of(each.id):
+                continue  # It is deleted with its parent, so no later turn may depend on it.
             ahead = store.events(each.key, tags=QUOTED_TAGS, whole=False)[::-1]
             for row, _ in self._follow(each, ahead):
                 self._passed += earlier[len(self._passed) : count]
