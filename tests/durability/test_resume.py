@@ -224,7 +224,8 @@ async def test_a_frozen_owner_is_replaced_and_then_cannot_write_and_stops_its_wo
 
 
 @pytest.mark.parametrize(
-    ("fate", "call"), [("killed", HELD_CHARGE), ("frozen", HELD_CHARGE), ("frozen", HELD_LOOKUP)]
+    ("fate", "call"),
+    [("killed", HELD_CHARGE), ("frozen for days", HELD_CHARGE), ("frozen", HELD_LOOKUP)],
 )
 async def test_an_undo_is_complete_only_if_the_last_owner_cannot_act_again(scene, fate, call):
     owner = scene.start([call, "Done."], lease=SHORT_LEASE_S)
@@ -235,6 +236,8 @@ async def test_an_undo_is_complete_only_if_the_last_owner_cannot_act_again(scene
         return await scene.status() is Status.ORPHANED
 
     await until(lapsed)
+    if fate == "frozen for days":
+        await let_days_pass(scene.runtime.journal)
     if call is HELD_LOOKUP:  # Its second run completes, while its first has yet to.
         let_go(scene.folder)
         assert outcomes(await checked(scene.runtime, await scene.resume())) == ["completed"]
@@ -246,6 +249,20 @@ async def test_an_undo_is_complete_only_if_the_last_owner_cannot_act_again(scene
     else:
         assert (report.complete, effect.state) == (False, "unknown")
         assert f":{owner.pid}" in effect.note
+
+
+async def let_days_pass(journal):
+    """Age every lease, and have a new runtime forget the owners that are no longer needed."""
+    sql(journal, "INSERT INTO owners VALUES ('without turns', '', '', 0, '', 0)")
+    sql(journal, "UPDATE owners SET lease_until = lease_until - 200000")
+
+    async def forgotten():
+        return not sql(journal, "SELECT 1 FROM owners WHERE id = 'without turns'")
+
+    with ScriptedModel(["Hello."]) as scripted:
+        async with Runtime(journal) as later:
+            await Agent(scripted.model).run("Hi", runtime=later)
+            await until(forgotten)
 
 
 async def test_a_stop_stored_before_the_crash_still_holds(scene):

@@ -34,6 +34,12 @@ from pullcord.journal.tables.stewards import Stewards
 from pullcord.journal.tables.uploads import Uploads
 
 FORGET_OWNERS_AFTER_S = 86_400
+HAS_NO_WORK = (
+    "NOT EXISTS (SELECT 1 FROM active a CROSS JOIN turns t"
+    " WHERE t.key = a.turn AND t.owner = owners.id"
+    " AND NOT EXISTS (SELECT 1 FROM released WHERE turn = a.turn))"
+)
+"""Only such an owner may be forgotten. Any other may be frozen, which a takeover has to record."""
 _ANY_TURN = "turns t LEFT JOIN active a ON a.turn = t.key"
 # CROSS JOIN fixes the order, so that the cost follows what is active and not what is stored.
 _ACTIVE_TURN = "active a CROSS JOIN turns t"
@@ -319,7 +325,8 @@ class Store:
         if owner.is_here:
             steps.note_renewal(owner.id)
         long_ago = now - FORGET_OWNERS_AFTER_S
-        rows = self.db.execute("SELECT * FROM owners WHERE lease_until < ?", (long_ago,)).fetchall()
+        query = f"SELECT * FROM owners WHERE lease_until < ? AND {HAS_NO_WORK}"
+        rows = self.db.execute(query, (long_ago,)).fetchall()
         for each in steps.corrected(Owner(*row) for row in rows).values():
             if each.lease_until < long_ago:
                 self.release_lease(each)
