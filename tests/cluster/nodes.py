@@ -225,4 +225,7 @@ async def check_every_turn(location):
     logs = await read(location, lambda s: [s.events(row.key) for row in s.latest(None, 10_000)])
     assert logs
     for events in logs:
-        check_journal(events)
+        if events[0].call is None:
+            check_journal(events)
+        else:  # An undo, which asks no model.
+            assert any(event.tag == "turn_ended" for event in events)

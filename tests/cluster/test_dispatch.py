@@ -10,11 +10,23 @@ from pydantic import BaseModel
 from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
-from pullcord import Agent, Budget, Busy, Runtime, ToolContext, TurnFailed, UsageError, tool
+from pullcord import (
+    Agent,
+    Budget,
+    Busy,
+    ProviderTool,
+    Runtime,
+    ToolContext,
+    TurnFailed,
+    UsageError,
+    tool,
+    tools_for,
+)
 from pullcord import events as ev
 from pullcord.cluster import Temporal, Worker
 from pullcord.runtime.dispatch import outbox, unclaimed
 from pullcord.runtime.hosting import claims
+from pullcord.testing import Hold, ScriptedModel
 from tests.cluster.link import Link
 from tests.cluster.nodes import Cluster, plan, until, workflow_id
 from tests.cluster.temporal import TemporalServer
@@ -113,6 +125,17 @@ async def test_a_turn_waits_as_queued_and_outlives_the_runtime_that_stored_it(cl
             result = await waiting
         assert (result.status, result.output) == ("completed", "Hello")
         assert not any(isinstance(event, ev.TurnResumed) for event in await plain.log(turn.id))
+
+
+async def test_an_undo_knows_of_a_providers_tool_that_the_worker_chose(cluster, api):
+    remote = ProviderTool("mcp", {"anthropic": {"name": "mcp"}})
+    with ScriptedModel([[Hold()]], provider="anthropic") as scripted:
+        agent = Agent(scripted.model, tools=[tools_for(lambda deps: [remote])])
+        turn = await api.start(agent, "Go")
+        async with working(cluster, agent):
+            await scripted.holding()
+            report = (await turn.cancel(undo=True)).undo
+    assert [(effect.name, effect.state) for effect in report.effects] == [("mcp", "unknown")]
 
 
 async def test_steering_follow_ups_approvals_and_deps(cluster, api, agent, tools):

@@ -15,7 +15,9 @@ from pullcord import (
     Agent,
     Budget,
     Document,
+    Hooks,
     Image,
+    ProviderTool,
     Runtime,
     ToolContext,
     events,
@@ -29,7 +31,16 @@ from pullcord.messages import AssistantMessage, Text, UserMessage
 from pullcord.runtime.hosting import hosting
 from pullcord.runtime.single import Caller
 from pullcord.server import create_app
-from pullcord.testing import Call, Hold, HttpError, ScriptedModel, Think, Tokens, VirtualClock
+from pullcord.testing import (
+    Call,
+    Hold,
+    HttpError,
+    ScriptedModel,
+    Search,
+    Think,
+    Tokens,
+    VirtualClock,
+)
 from pullcord.tools import ask_user, shell
 from tests.runtime.execution.context.support import provider
 from tests.server.support import hosted, make_key, until
@@ -154,6 +165,13 @@ async def undone(runtime):
     book = tool(lambda: "Booked.", name="book", undo=lambda call: None)
     await run(runtime, "undone", clerk(says(calls, "Done.").model, book))
     await runtime.undo("undone")
+
+
+async def searched(runtime):
+    """A provider-run tool, whose call a hook takes out of the reply."""
+    model = says([Search("flights"), "Found."], provider="anthropic").model
+    hooks = Hooks(after_model=lambda reply, _: AssistantMessage((Text(reply.text),)))
+    await run(runtime, "searched", clerk(model, ProviderTool("web_search"), hooks=[hooks]))
 
 
 async def troubled(runtime):
@@ -310,6 +328,7 @@ async def main():
         await branched(runtime)
         await left_over(runtime)
         await undone(runtime)
+        await searched(runtime)
         await paged(runtime)
         await waited(runtime)
         await operated(runtime)

@@ -6,10 +6,12 @@ import sys
 import threading
 
 import pytest
+from msgspec.structs import replace
 
 from pullcord import (
     Agent,
     Busy,
+    Hooks,
     JournalError,
     NotFound,
     ProviderTool,
@@ -20,6 +22,7 @@ from pullcord import (
     handoff,
     sync,
     tool,
+    tools_for,
 )
 from pullcord.runtime.single import Caller
 from pullcord.runtime.undo import plan
@@ -281,6 +284,40 @@ async def test_a_reply_that_was_lost_may_have_run_the_providers_tools(
     await soon(turn.result())
     report = await runtime.undo(turn.id)
     assert (report.complete, listed(report)) == (not remains, [("mcp", "unknown")] * remains)
+
+
+REMOTE = ProviderTool("mcp", {"anthropic": {"name": "mcp"}})
+
+
+async def test_a_providers_tool_counts_if_a_hook_added_it(runtime, script):
+    scripted = script([Hold()], provider="anthropic")
+    hooks = Hooks(before_model=lambda request, _: replace(request, provider_tools=(REMOTE,)))
+    turn = await runtime.start(Agent(scripted.model, hooks=[hooks]), "Go")
+    await scripted.holding()
+    assert listed((await turn.cancel(undo=True)).undo) == [("mcp", "unknown")]
+
+
+async def test_a_providers_tool_counts_if_it_was_chosen_after_a_restart(script, journal_path):
+    scripted = script([Hold()], [Hold()], provider="anthropic")
+    agent = Agent(scripted.model, tools=[tools_for(lambda deps: [REMOTE] if deps else [])])
+    async with Runtime(journal_path, resumes=[agent]) as runtime:
+        turn = await runtime.start(agent, "Go")
+        await scripted.holding(0)
+    async with Runtime(journal_path) as runtime:
+        turn = await runtime.resume(agent, turn.id, deps="administrator")
+        await scripted.holding(1)
+        assert listed((await turn.cancel(undo=True)).undo) == [("mcp", "unknown")]
+
+
+async def test_a_providers_call_remains_if_a_hook_took_it_out_of_the_reply(
+    runtime, script, monkeypatch
+):
+    monkeypatch.setattr(plan, "_HARMLESS_AT_PROVIDERS", ())
+    model = script([Search("flights"), "Found."], provider="anthropic").model
+    hooks = Hooks(after_model=lambda reply, _: replace(reply, parts=reply.parts[-1:]))
+    agent = Agent(model, tools=[ProviderTool("web_search")], hooks=[hooks])
+    result = await agent.run("Go", runtime=runtime)
+    assert listed(await runtime.undo(result.id)) == [("web_search", "irreversible")]
 
 
 async def test_no_undo_runs_unless_its_intent_is_stored(runtime, script, journal_path):

@@ -5,7 +5,7 @@ from enum import StrEnum
 from pullcord.core.errors import ErrorKind
 from pullcord.core.events.sites import CONSOLE, METRICS, OPENAI, PAGES, TERMINAL, TRACES, folded_by
 from pullcord.core.events.turn import Failure
-from pullcord.core.ledger.declarations import Event, Surfaced
+from pullcord.core.ledger.declarations import Behavioural, Event, Surfaced
 from pullcord.core.messages import AssistantMessage
 from pullcord.core.outcomes import Outcome
 from pullcord.core.usage import Usage
@@ -31,6 +31,26 @@ class ModelRequested(
     """The checkpoint before a model call."""
 
     step: int
+
+
+class ProviderToolsOffered(
+    Event,
+    tag="provider_tools_offered",
+    posture=Behavioural("pullcord.runtime.undo.plan:_unseen_provider_deeds"),
+):
+    """The next request lets the provider run these tools, and later ones may too."""
+
+    names: tuple[str, ...]
+
+
+class ProviderCallsRemoved(
+    Event,
+    tag="provider_calls_removed",
+    posture=Behavioural("pullcord.runtime.undo.plan:_provider_deeds"),
+):
+    """The provider ran these tools, and an `after_model` hook took the calls out of its reply."""
+
+    names: tuple[str, ...]
 
 
 class TextDelta(

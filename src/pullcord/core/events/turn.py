@@ -79,8 +79,6 @@ class TurnCreated(
     """It was given `deps`, so a runtime that cannot make them must not pick it up."""
     traceparent: str | None = None
     """The OpenTelemetry span that was current when it was started, in W3C's form."""
-    provider_tools: tuple[str, ...] = ()
-    """The names of the provider-run tools of its agent, and of those that it can hand off to."""
 
 
 class TurnStarted(Event, tag="turn_started", posture=folded_by("_turn_started")):

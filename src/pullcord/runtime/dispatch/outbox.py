@@ -144,7 +144,7 @@ class Outbox:
         """Store the turn. It never waits for the dispatcher. A `tied` one dies with this owner."""
         services, journal = self._turns.services, self._turns.journal
         rule = services.settings.require_approval
-        new, ticket_id = new.run_by(agent), new_ticket_id(new.id)
+        ticket_id = new_ticket_id(new.id)
 
         def write(store: Store) -> tuple[TurnRow, bool]:
             if tied:

@@ -68,6 +68,8 @@ class ContextSession:
         self._tools: tuple[ToolSpec, ...] = ()
         self._tools_size = 0
         self._asked = self._warned = False
+        self._provided: set[str] = set()
+        """The provider-run tools that it has recorded as offered."""
         log.attachments.holders.append(self._session.drop_requests)
 
     async def ask(self, request: ModelRequest, observer: ModelObserver) -> Reply:
@@ -132,6 +134,11 @@ class ContextSession:
         return _Sized(request, size, preamble_size, view.scale(size - view.size), limits)
 
     async def _send(self, sized: _Sized, observer: ModelObserver) -> Reply:
+        if new := {tool.name for tool in sized.request.provider_tools} - self._provided:
+            # Intent before effect: only this tells an undo what a lost reply may have run.
+            self._provided |= new
+            observer.record(ev.ProviderToolsOffered(names=tuple(sorted(new))))
+            await observer.checkpoint()
         self._asked = True
         request, counter = (
             replace(sized.request, max_output_tokens=sized.output_cap),

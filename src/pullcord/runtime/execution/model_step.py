@@ -1,6 +1,7 @@
 """One model call of a turn, from its hooks to the checks of the calls that it asks for."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -97,6 +98,8 @@ class ModelStep:
         except HookDidNotPass as error:
             self._hook_did_not_pass(error, asked=reply is not None)
             return
+        if "after_model" in self._hooks.stages:
+            self._note_removed_calls(reply.message, message)
         event = ev.ModelReplied(message=message, finish=reply.finish)
         objections = await self._answers.check(event)
         # Nothing suspends from here to the first `before_tool` hook, so all of this is stored in
@@ -158,6 +161,12 @@ class ModelStep:
             return None
         parts = tuple(part for part in message.parts if not isinstance(part, ToolCall))
         return replace(message, parts=parts, partial=True)
+
+    def _note_removed_calls(self, sent: AssistantMessage, kept: AssistantMessage) -> None:
+        """An undo must know what the provider ran. A name is all that is kept against a hook."""
+        ran, shown = (Counter(call.name for call in each.provider_calls) for each in (sent, kept))
+        if removed := ran - shown:
+            self._log.record(ev.ProviderCallsRemoved(names=tuple(removed.elements())))
 
     def _hook_did_not_pass(self, error: HookDidNotPass, *, asked: bool) -> None:
         outcome = Outcome.CANCELLED

@@ -127,7 +127,7 @@ class LiveTurns:
                 # the conversation would look busy.
                 await run.driver.settled()
         owner = self.journal.owner.id
-        new = dataclasses.replace(new.run_by(setup.agent), has_deps=setup.deps is not None)
+        new = dataclasses.replace(new, has_deps=setup.deps is not None)
 
         async def create(guard: Guard) -> TurnRun:
             def write(store: Store) -> Opened:
@@ -145,7 +145,6 @@ class LiveTurns:
 
     async def start_child(self, setup: Setup, new: NewTurn, parent: TurnRun) -> TurnRun:
         """Start a sub-agent's turn, or continue it if it was stored before a crash."""
-        new = new.run_by(setup.agent)
         return await self._open(
             setup,
             lambda store: opening.create_or_take_child(store, self.services, setup, new),

@@ -65,16 +65,9 @@ class NewTurn:
     call: ToolCall | None = None
     tracked: bool = False
     has_deps: bool = False
-    provider_tools: tuple[str, ...] = ()
     traceparent: str | None = field(default_factory=current_traceparent)
     on_stored: Callable[[Store, int], None] | None = None
     """Given the turn's key, in the transaction that creates it. If it raises, there is no turn."""
-
-    def run_by(self, agent: Definition) -> "NewTurn":
-        """The same with its `provider_tools`. A handoff's function is called, so not in a write."""
-        team = agent.with_successors().values()
-        names = {tool.name for each in team for tool in each.provider_tools}
-        return replace(self, provider_tools=tuple(sorted(names))) if names else self
 
 
 async def prepare(
@@ -217,7 +210,6 @@ def create(
         tracked=new.tracked,
         has_deps=new.has_deps,
         traceparent=new.traceparent,
-        provider_tools=new.provider_tools,
         prompt=new.prompt,
         history=new.history,
         system=new.system,

@@ -158,16 +158,19 @@ def _deeds(
 
 def _provider_deeds(turn_id: str, events: Sequence[Event]) -> Iterator[Deed]:
     """The calls that a provider ran itself, of tools that are not known to be harmless."""
-    for number, call in enumerate(provider_calls(events), 1):
-        if not call.name.endswith(_HARMLESS_AT_PROVIDERS):
+    calls = [(call.name, call.arguments) for call in provider_calls(events)]
+    calls += [(n, "") for e in events if isinstance(e, ev.ProviderCallsRemoved) for n in e.names]
+    for number, (name, arguments) in enumerate(calls, 1):
+        if not name.endswith(_HARMLESS_AT_PROVIDERS):
             id = f"{turn_id}.provider{number}"
-            work = Work(id=id, kind=WorkKind.TOOL, name=call.name, outcome=Outcome.COMPLETED)
-            yield Deed(call=work, arguments=call.arguments, began_at=events[0].at)
+            work = Work(id=id, kind=WorkKind.TOOL, name=name, outcome=Outcome.COMPLETED)
+            yield Deed(call=work, arguments=arguments, began_at=events[0].at)
 
 
 def _unseen_provider_deeds(created: ev.TurnCreated, events: Sequence[Event]) -> Iterator[Deed]:
     """The calls of such tools that a provider may have made for a reply that was not kept whole."""
-    names = [name for name in created.provider_tools if not name.endswith(_HARMLESS_AT_PROVIDERS)]
+    offered = {name for e in events if isinstance(e, ev.ProviderToolsOffered) for name in e.names}
+    names = sorted(name for name in offered if not name.endswith(_HARMLESS_AT_PROVIDERS))
     if names and sum(map(_may_have_run, events)) > sum(
         isinstance(e, ev.ModelReplied) for e in events
     ):
