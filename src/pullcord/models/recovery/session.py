@@ -18,8 +18,8 @@ from pullcord.models.recovery.call import Call
 class ModelSession:
     """Makes the model calls of one turn, one at a time.
 
-    It owns the turn's routes, in the order in which to try them, and the latest call, on the event
-    loop. After a stop, `whole` and `partial` give what that call had received.
+    It owns the turn's routes, in the order in which to try them, and the call in flight, on the
+    event loop. After a stop, `whole` and `partial` give what that call had received.
     """
 
     def __init__(
@@ -51,6 +51,7 @@ class ModelSession:
             self._routes, request, observer, purpose, self._clock, self._deadline, self._watcher
         )
         route, reply = await call.run()
+        self._call = None  # Its response and draft would stay for as long as the tools run.
         if route is not self._routes[0]:
             # The turn stays with a fallback that works, rather than wait out the first each step.
             self._routes.remove(route)

@@ -1,5 +1,6 @@
 """Which tools a turn's model may call, and which of their schemas it is sent."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
@@ -29,9 +30,7 @@ class Toolbox:
 
     def __init__(self, info: TurnInfo, log: TurnLog, hooks: HookRunner) -> None:
         self._info, self._log = info, log
-        self.results = results = LongResults(info, log, hooks)
-        self._reader = ResultReader(READ_RESULT, results.load, results.page_size)
-        self._search = ToolSearch(self._searchable)
+        self.results = LongResults(info, log, hooks)
 
     def callable(self) -> dict[str, Tool]:
         """Every tool that a call may name, whether or not its schema has been sent."""
@@ -45,7 +44,7 @@ class Toolbox:
     def offered(self) -> tuple[ToolSpec, ...]:
         """The schemas for the next request."""
         tools = self.callable()
-        if tools.get(SEARCH_TOOLS) is not self._search:
+        if SEARCH_TOOLS not in tools or tools[SEARCH_TOOLS] is not self._search:
             return tuple(tool.spec for tool in tools.values())
         deferred = {name for name, tool in tools.items() if self._is_deferred(tool)}
         in_use = dict.fromkeys(name for name in self._names_in_use() if name in deferred)
@@ -64,6 +63,14 @@ class Toolbox:
             return 0
         fits = self._has_room_for_reader(self._info.tools())
         return _size(self._reader.spec) if fits else None
+
+    @functools.cached_property
+    def _reader(self) -> ResultReader:
+        return ResultReader(READ_RESULT, self.results.load, self.results.page_size)
+
+    @functools.cached_property
+    def _search(self) -> ToolSearch:
+        return ToolSearch(self._searchable)
 
     def _names_in_use(self) -> Iterator[str]:
         if (transcript := self._log.transcript) is not None:

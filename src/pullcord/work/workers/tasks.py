@@ -1,5 +1,6 @@
 """Runs a coroutine as a task of its own, and cancels it on a stop."""
 
+import asyncio
 import contextvars
 import functools
 import inspect
@@ -68,6 +69,8 @@ class TaskWorker(ScopedWorker):
             root.coroutine = self._body() if callable(self._body) else self._body
             value = await StepWatch(job).run(root.coroutine)
         except BaseException as error:
+            if root.cancelled and isinstance(error, asyncio.CancelledError):
+                error.__traceback__ = None  # Its frames would hold the job in a cycle.
             # SystemExit and KeyboardInterrupt too: out of a task, they would stop the loop.
             self._end(job, root, Ending(error=error, touched=root.cancelled))
         else:
@@ -91,5 +94,4 @@ class TaskWorker(ScopedWorker):
         self._has_left_scope = True
         root.end()
         end_body(job, root.scope, ending)
-        if job.signal.reason is None:
-            vars(self).pop("_job", None)  # It would leave the job to the cycle collector.
+        vars(self).pop("_job", None)  # It would leave the job to the cycle collector.
