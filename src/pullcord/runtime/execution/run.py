@@ -10,7 +10,7 @@ from typing import Protocol
 from pullcord.core import events as ev
 from pullcord.core import ids
 from pullcord.core.events import Event
-from pullcord.core.outcomes import StopReason
+from pullcord.core.outcomes import StopReason, Urgency
 from pullcord.core.usage import Usage
 from pullcord.journal import TurnRow
 from pullcord.runtime.execution.calls import Subagent, ToolCalls
@@ -165,9 +165,13 @@ class TurnRun:
         for part in self._parts:
             part.halt(halt)
         self.tasks.leftovers.halt(halt)
+        if halt.work_id is None and halt.urgency is not Urgency.AFTER_STEP:
+            # All its work has now been signalled, so the driver has only endings to store.
+            self.driver.pacer = self._services.stopped_turns
 
     def resume(self) -> None:
         self.halts.lift()
+        self.driver.pacer = None
 
     def idle(self) -> None:
         self._others.release(self)

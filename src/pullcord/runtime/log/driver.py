@@ -37,6 +37,7 @@ from pullcord.turn.exits import check_exit
 from pullcord.turn.fold import fold
 from pullcord.turn.machine import RUNTIME, Command, Halt, Transition
 from pullcord.turn.state import TurnState
+from pullcord.work.pacing import Pacer
 from pullcord.work.waiting import call_on, running_future, running_loop
 
 _RETRY_S = 1.0
@@ -104,6 +105,8 @@ class Driver(View):
         """`drive` has returned. Facts now go straight to the journal."""
         self.released = False
         """Set by `release`. The turn goes on without this driver."""
+        self.pacer: Pacer | None = None
+        """While this is set, each pass waits for it first. It delays no halt."""
         self._loop = waker.loop
         self._between_passes = False
         self._lock = threading.Lock()
@@ -203,6 +206,8 @@ class Driver(View):
                     self.effects.idle()
                 if not self._due:
                     await self.sleep(self._time_to_alarm())
+                if self.pacer is not None:
+                    await self._unless_cancelled(self.pacer.wait())
                 if self.released:
                     break
                 self._due = self._between_passes = False
@@ -357,9 +362,12 @@ class Driver(View):
         return None if alarm is None or self.broken else alarm - time.time()
 
     async def sleep(self, timeout_s: float | None) -> None:
-        """Wait for a wake-up or the timeout. It is the driver's only suspension point."""
+        """Wait for a wake-up or the timeout. Without a `pacer`, the driver suspends only here."""
+        await self._unless_cancelled(self.waker.sleep(timeout_s))
+
+    async def _unless_cancelled(self, wait: Awaitable[None]) -> None:
         try:
-            await self.waker.sleep(timeout_s)
+            await wait
         except asyncio.CancelledError:
             # The loop is shutting down, and waits for this task as it does so. Stopping the turn
             # bounds that wait, and lets its ending be stored.

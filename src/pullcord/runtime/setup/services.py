@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pullcord.core.outcomes import StopMode
@@ -11,8 +11,10 @@ from pullcord.models import ModelClient
 from pullcord.runtime.setup.cancel_source import CancelSource
 from pullcord.tools.plugins import PluginHost
 from pullcord.work.jobs.executor import Executor
+from pullcord.work.pacing import Pacer
 
 ApprovalPolicy = Collection[str] | Callable[[str, Mapping[str, Any]], bool]
+STOPPED_TURNS_PER_PASS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,8 @@ class Services:
     executor: Executor
     models: ModelClient
     plugins: PluginHost
+    stopped_turns: Pacer = field(default_factory=lambda: Pacer(STOPPED_TURNS_PER_PASS))
+    """Spreads the endings of turns that are stopped together, so that other turns go on."""
 
     def hold_lease(self, store: Store, loop: asyncio.AbstractEventLoop) -> None:
         """Make this runtime an owner when the transaction commits, and keep its lease renewed.
