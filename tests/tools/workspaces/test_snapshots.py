@@ -1,11 +1,13 @@
 """What a turn changed in a workspace, and what an undo puts back."""
 
 import os
+import shlex
 import shutil
 import sqlite3
 import subprocess
 import sys
 import threading
+import time
 
 import psutil
 import pytest
@@ -239,6 +241,57 @@ async def test_what_a_command_changes_just_before_a_write_is_not_lost(
     steps = [sh("> ready; sleep 300", background=True), sh("until rm ready; do :; done")]
     result = await run(runtime, root, *steps, write("dir/c", "1"), background=True)
     assert (await runtime.cancel(result.id, undo=True)).undo.complete
+    assert tree(root) == before
+
+
+async def test_a_write_stays_the_turns_if_the_scan_after_it_is_cut_short(
+    runtime, root, before, monkeypatch
+):
+    real_begin, real_run, failures = Recorder.begin_write, scan.Scan.run, []
+
+    def begin_write(self, key):
+        """The command ends after the write's first scan, and before the file is replaced."""
+        real_begin(self, key)
+        (command,) = (call.key for call in self.store.open_calls() if call.key != key)
+        (root / "go").touch()
+        while self.is_running(command):
+            time.sleep(0.001)
+        time.sleep(0.02)  # A tick of the file system's clock.
+        failures.append(OSError("As if by a stop or a crash"))
+
+    def run_scan(self):
+        if failures:
+            raise failures.pop()
+        return real_run(self)
+
+    monkeypatch.setattr(Recorder, "begin_write", begin_write)
+    monkeypatch.setattr(scan.Scan, "run", run_scan)
+    steps = [sh("> ready; until rm go; do :; done", background=True)]
+    steps += [sh("until rm ready; do :; done"), write("a", "1")]
+    result = await run(runtime, root, *steps, background=True)
+    assert states((await runtime.cancel(result.id, undo=True)).undo) == {"a": "undone"}
+    assert tree(root) == before
+
+
+WRITES_THROUGH_A_MAPPING = """
+import mmap, os, time
+with open("dir/c", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+    mapped[0] = mapped[0]  # Only this first store moves the ctime.
+    time.sleep(0.05)
+    open("ready", "x").close()
+    while not os.path.exists("go"):
+        time.sleep(0.001)
+    mapped[0] = 0x21
+"""
+
+
+async def test_a_write_that_lands_after_its_ctime_was_scanned_is_found(runtime, root, before):
+    command = shlex.join([sys.executable, "-c", WRITES_THROUGH_A_MAPPING])
+    steps = [sh(command, background=True), sh("until rm ready; do :; done"), sh("> go")]
+    wait = sh("until grep -q '!' dir/c; do :; done")
+    result = await run(runtime, root, *steps, wait, background=True, sandbox=False)
+    report = (await runtime.cancel(result.id, undo=True)).undo
+    assert states(report).get("dir/c") == "undone"
     assert tree(root) == before
 
 

@@ -15,6 +15,7 @@ class EndRecord(NamedTuple):
     """`lost` means that the supervisor died before it saw the end."""
     at_ns: int = 0
     """When it ended or, if it is lost, when it began."""
+    began_ns: int = 0
 
 
 def create(path: str) -> int:
@@ -36,7 +37,7 @@ def read(path: str) -> EndRecord:
     except (FileNotFoundError, ValueError):
         return EndRecord("lost")
     if len(times) == 2:
-        return EndRecord("ended", times[1])
+        return EndRecord("ended", times[1], times[0])
     if held:
         return EndRecord("running")
-    return EndRecord("lost", times[0]) if times else EndRecord("never_ran")
+    return EndRecord("lost", times[0], times[0]) if times else EndRecord("never_ran")

@@ -22,7 +22,7 @@ from pullcord.tools.workspaces.snapshots.states import (
     observe,
     same,
 )
-from pullcord.tools.workspaces.snapshots.store import Author, CallKind, Store
+from pullcord.tools.workspaces.snapshots.store import Author, CallKind, CallRow, Store
 from pullcord.work.processes import end_record
 
 _MAX_BLIND_S = 2.0
@@ -75,8 +75,7 @@ class Recorder:
         after = State(Kind.FILE, before.mode if before else ANY_MODE, digest(new), gap=gap)
         for data in () if gap else (new, old[1]) if old else (new,):
             self.store.keep(digest(data), data)
-        open_calls = (call for call in self.store.open_calls() if call.kind != "write")
-        commands = [Author(call.key, call.kind, late=False) for call in open_calls]
+        commands = [Author(call.key, call.kind, late=False) for call in self._open_commands()]
         for change in (*changes, Change(path, before, after)):
             # A command may have changed the path since the last scan, and no later one could tell.
             scanned = state_in(self.store.folders(), change.path) if commands else change.before
@@ -90,8 +89,11 @@ class Recorder:
     def catch_up(self, own: Mapping[bytes, State | None] | None = None) -> None:
         """Record all that unfinished calls have changed. `own` is what the caller has just made."""
         own = {**self._settle_writes(), **(own or {})}
-        if self.store.open_calls():
+        if self._open_commands():
             self._scan(own)
+        else:
+            self._close_writes()
+            self.store.commit()
 
     def is_running(self, key: str) -> bool:
         return end_record.read(self._end_record(key)).state == "running"
@@ -104,8 +106,10 @@ class Recorder:
     def _scan(self, own: Mapping[bytes, State | None]) -> int:
         store = self.store
         # Read first: only a scan that begins after a command's end has seen all that it did.
-        ends = {call: end_record.read(self._end_record(call.key)) for call in store.open_calls()}
-        scan = Scan(self.root, store.folders(), store.unwatched(), store.keep, self.check)
+        ends = {call: end_record.read(self._end_record(call.key)) for call in self._open_commands()}
+        # An earlier scan may have come in the middle of a write by one that has now ended.
+        began_ns = min((end.began_ns for end in ends.values() if end.began_ns), default=None)
+        scan = Scan(self.root, store.folders(), store.unwatched(), store.keep, self.check, began_ns)
         changes = {change.path: change for change in scan.run()}
         for path, made in own.items():
             # Even a path that is as the last scan found it has changed, if it is not as we left it.
@@ -123,6 +127,7 @@ class Recorder:
         over = {call.key: end.state for call, end in ends.items() if end.state != "running"}
         for key, state in over.items():
             store.set_stage(key, "lost" if state == "lost" else "closed")
+        self._close_writes()
         store.update_folders(scan.folders)
         store.commit()
         self._remove_end_records(list(over))
@@ -143,9 +148,16 @@ class Recorder:
                     change = replace(change, after=replace(now, gap=change.after.gap))
                     self.store.amend(id, change)
                 made[change.path] = change.after
-            self.store.set_stage(call.key, "closed")
-            self.store.commit()
         return made
+
+    def _close_writes(self) -> None:
+        """Not before the scan that they need, or the next would put them down to a command."""
+        for call in self.store.open_calls():
+            if call.kind == "write":
+                self.store.set_stage(call.key, "closed")
+
+    def _open_commands(self) -> list[CallRow]:
+        return [call for call in self.store.open_calls() if call.kind != "write"]
 
     def _state_at(self, path: bytes) -> State | None:
         with contextlib.suppress(OSError), place_of(self.root, path) as place:

@@ -67,14 +67,19 @@ class Scan:
         unwatched: Mapping[bytes, bool],
         keep: Callable[[bytes, bytes], None],
         check: Callable[[], None],
+        reread_from_ns: int | None,
     ) -> None:
-        """`unwatched` maps a hidden path to whether even its changes are of no interest."""
+        """`unwatched` maps a hidden path to whether even its changes are of no interest.
+
+        A file is read again if its ctime may be later than `reread_from_ns`. The ctime moves before
+        the bytes do: a moment before in a `write`, and any time before through a mapping.
+        """
         self.folders: dict[bytes, Folder | None] = {}
         """The folders that differ from `known`. None is one that has gone."""
         self.blind_until_ns = 0
         """Until then, a change to a file that was not read could leave its metadata the same."""
         self._root, self._known, self._unwatched = root, known, unwatched
-        self._keep, self._check = keep, check
+        self._keep, self._check, self._reread_from_ns = keep, check, reread_from_ns
         self._ignored = ignoring.Ignored(root)
         self._before: dict[bytes, State] = {}
         self._after: dict[bytes, State] = {}
@@ -125,7 +130,12 @@ class Scan:
             if old is None or old.inode != status.st_ino:
                 moved_ns = max(moved_ns, status.st_ctime_ns)
             folder = old
-            if folder is None or rules_changed or not _is_unchanged(folder, fd, status):
+            if (
+                folder is None
+                or rules_changed
+                or self._must_reread(max(folder.ctimes_ns, default=0))
+                or not _is_unchanged(folder, fd, status)
+            ):
                 ignored = ignored or (self._gap(path, is_folder=True) if path else None)
                 folder = self._list(fd, path, status, ignored, moved_ns)
                 rules_changed |= old is not None and _rules_stamp(old) != _rules_stamp(folder)
@@ -198,7 +208,8 @@ class Scan:
             before = old.states[index]
             stamp = (old.inodes[index], old.ctimes_ns[index])
             untouched = stamp == (status.st_ino, status.st_ctime_ns)
-            if untouched and not before.gap and _tick_end(status.st_ctime_ns) < old.seen_at_ns:
+            settled = _tick_end(status.st_ctime_ns) < old.seen_at_ns
+            if untouched and settled and not (before.gap or self._must_reread(status.st_ctime_ns)):
                 return before
         # As in Git, a file that has been copied is not dropped when a rule comes to ignore it.
         tracked = before is not None and before.gap is None and path not in self._unwatched
@@ -220,6 +231,9 @@ class Scan:
         if not (untouched and before is not None and (before.gap or state.gap)):
             self._note(path, before, state, max(moved_ns, status.st_ctime_ns))
         return state
+
+    def _must_reread(self, ctime_ns: int) -> bool:
+        return self._reread_from_ns is not None and _tick_end(ctime_ns) >= self._reread_from_ns
 
     def _gap(self, path: bytes, *, is_folder: bool) -> Gap | None:
         if path in self._unwatched:
