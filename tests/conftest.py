@@ -1,14 +1,33 @@
+import gc
+import logging
 import signal
+import subprocess
 
 import pytest
+import trustme
 
 from pullcord import Runtime
+from pullcord.cli.app import run_command
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--postgres", action="store_true", help="Give the tests their journal in PostgreSQL."
     )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the cycle collector off the million objects of the modules that the tests import.
+
+    Each full collection would otherwise pause the test that it falls in for up to a second.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -45,6 +64,20 @@ def journal_path(request, tmp_path, monkeypatch):
     return path
 
 
+@pytest.fixture(scope="session")
+def one_certificate(tmp_path_factory):
+    path = tmp_path_factory.mktemp("authority") / "certificate.pem"
+    trustme.CA().cert_pem.write_to_path(path)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def no_public_authorities(request, one_certificate, monkeypatch):
+    """Loopback needs none, and each HTTP client and each import of aiohttp would load them all."""
+    if not request.node.get_closest_marker("install"):  # Those download packages.
+        monkeypatch.setenv("SSL_CERT_FILE", str(one_certificate))
+
+
 @pytest.fixture
 async def runtime():
     async with Runtime() as runtime:
@@ -56,3 +89,16 @@ async def other():
     """A second runtime, which reaches the first only through the journal."""
     async with Runtime() as runtime:
         yield runtime
+
+
+@pytest.fixture
+def here(capsys, monkeypatch):
+    """Runs a command that attends no turn in this process, which saves starting Python."""
+    monkeypatch.setattr(logging, "lastResort", logging.lastResort)
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            run_command(list(arguments))
+        return subprocess.CompletedProcess(arguments, ended.value.code, *capsys.readouterr())
+
+    return run

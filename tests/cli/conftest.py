@@ -1,11 +1,8 @@
 import contextlib
-import logging
 import os
-import subprocess
 
 import pytest
 
-from pullcord.cli.app import run_command
 from pullcord.testing import ScriptedModel
 from tests.cli.support import Running
 
@@ -43,16 +40,3 @@ def start():
         yield lambda *arguments, **how: stack.enter_context(
             contextlib.closing(Running(arguments, **how))
         )
-
-
-@pytest.fixture
-def here(capsys, monkeypatch):
-    """Runs a command that attends no turn in this process, which saves starting Python."""
-    monkeypatch.setattr(logging, "lastResort", logging.lastResort)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as ended:
-            run_command(list(arguments))
-        return subprocess.CompletedProcess(arguments, ended.value.code, *capsys.readouterr())
-
-    return run

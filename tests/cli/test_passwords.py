@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 from pullcord import Agent, Model, PullcordError, Runtime
-from pullcord.cli.app import run_command
 from pullcord.cluster import Temporal
 from pullcord.core.passwords import without_passwords
 from tests.cli.support import until
@@ -37,18 +36,9 @@ LOCATIONS = [
 ]
 
 
-@pytest.fixture
-def printed(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("logging.lastResort", None)
-
-    def printed(*arguments):
-        with pytest.raises(SystemExit) as exit:
-            run_command(list(arguments))
-        assert exit.value.code
-        return "".join(capsys.readouterr())
-
-    return printed
+def complaint(done):
+    assert done.returncode
+    return done.stdout + done.stderr
 
 
 def shown(error):
@@ -90,14 +80,14 @@ async def test_a_journal_that_cannot_be_opened(location, tmp_path, monkeypatch):
         "serve {}",
     ],
 )
-def test_a_command_that_is_given_one_in_any_place(line, secret, printed):
-    said = printed(*(word.format(secret) for word in line.split()))
+def test_a_command_that_is_given_one_in_any_place(line, secret, here):
+    said = complaint(here(*(word.format(secret) for word in line.split())))
     assert "rror" in said and "hunter2" not in said
 
 
 @pytest.mark.parametrize("location", [URL, DSN, f"app:hunter2@{HOST}/db"], ids=portless)
-def test_the_doctor(location, printed):
-    said = printed("doctor", "--journal", location)
+def test_the_doctor(location, here):
+    said = complaint(here("doctor", "--journal", location))
     assert "problem" in said and "hunter2" not in said
 
 

@@ -14,6 +14,8 @@ from pullcord.journal.postgres import listener, notifications
 from pullcord.runtime.hosting import hosting
 from pullcord.testing import Call, ScriptedModel
 from tests.cluster.link import Link
+from tests.durability.charging import agent_fixture as agent_fixture
+from tests.durability.charging import effects_fixture as effects_fixture
 from tests.durability.support import Gate, checked, soon, sql, until
 
 pytestmark = pytest.mark.cluster
@@ -27,21 +29,6 @@ def database_url(postgres):
 @pytest.fixture
 def gate():
     return Gate()
-
-
-@pytest.fixture
-def effects():
-    return []
-
-
-@pytest.fixture
-def agent(gate, effects):
-    async def charge() -> str:
-        effects.append("charged")
-        return "ok"
-
-    with ScriptedModel([Call("wait"), Call("charge"), "Done."]) as model:
-        yield Agent(model.model, tools=[gate.tool, charge])
 
 
 async def test_connections_that_were_dropped_in_silence_are_replaced(

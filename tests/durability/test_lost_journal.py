@@ -10,7 +10,8 @@ import pytest
 from pullcord import JournalError, Runtime
 from pullcord.journal.sqlite import files
 from pullcord.runtime.hosting import hosting
-from pullcord.testing import Call
+from tests.durability.charging import agent_fixture as agent_fixture
+from tests.durability.charging import effects_fixture as effects_fixture
 from tests.durability.support import checked, soon, sql
 
 pytestmark = pytest.mark.sqlite
@@ -39,20 +40,6 @@ FAULTS = {
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "data" / "journal.db"
-
-
-@pytest.fixture
-def effects():
-    return []
-
-
-@pytest.fixture
-def agent(scripted, effects):
-    async def charge() -> str:
-        effects.append("charged")
-        return "ok"
-
-    return scripted([Call("wait"), Call("charge"), "Done."], [charge])[0]
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -9,7 +9,6 @@ import sys
 
 import pytest
 
-from pullcord.cli.app import run_command
 from pullcord.cli.setup.agents import choose_agent
 from pullcord.cli.setup.runtimes import open_runtime
 from pullcord.config import ConfigError
@@ -18,17 +17,9 @@ from tests.tools.mcp.login_server import Issuer, LoginHandler, browse
 from tests.tools.mcp.plain_server import TOOLS
 
 
-@pytest.fixture
-def pullcord(tmp_path, monkeypatch, capsys):
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("logging.lastResort", None)
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as exit:
-            run_command(["mcp", *arguments])
-        return exit.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture
@@ -39,7 +30,7 @@ def hosted(peer, tmp_path):
     return server
 
 
-def test_the_list_gives_each_state_with_its_tools_or_its_cause(pullcord, peer, hosted, tmp_path):
+def test_the_list_gives_each_state_with_its_tools_or_its_cause(here, peer, hosted, tmp_path):
     good = peer("http").http
     good.plain.tools = ["echo\x1b[2J"]
     servers = {
@@ -50,35 +41,36 @@ def test_the_list_gives_each_state_with_its_tools_or_its_cause(pullcord, peer, h
         "off": {"command": "x", "disabled": True},
     }
     (tmp_path / "other.json").write_text(json.dumps({"mcpServers": servers}))
-    status, shown, _ = pullcord("list", "--file", "other.json")
-    heads = [line for line in shown.splitlines() if not line.startswith(" ")]
-    assert status == 1 and heads == [
+    done = here("mcp", "list", "--file", "other.json")
+    heads = [line for line in done.stdout.splitlines() if not line.startswith(" ")]
+    assert done.returncode == 1 and heads == [
         *("good: ready, 1 tool", "hosted: needs login", "absent: failed"),
         *("unset: failed", "off: disabled"),
     ]
     for words in ("  good_echo__2J\n", "mcp login hosted", "No such file", "the variable UNSET"):
-        assert words in shown
-    status, shown, _ = pullcord("list", "good", "--file", "other.json", "--json")
+        assert words in done.stdout
+    done = here("mcp", "list", "good", "--file", "other.json", "--json")
     tools = [{"name": "good_echo__2J", "description": ""}]
-    assert status == 0
-    assert json.loads(shown) == [
+    assert done.returncode == 0
+    assert json.loads(done.stdout) == [
         {"name": "good", "state": "ready", "problem": None, "tools": tools}
     ]
 
 
-def test_a_login_in_the_browser_lasts_until_the_logout(pullcord, hosted, monkeypatch):
+def test_a_login_in_the_browser_lasts_until_the_logout(here, hosted, monkeypatch):
     monkeypatch.setattr("webbrowser.open", lambda url: browse(url, "alice"))
     alice = ("--principal", "alice")
-    assert pullcord("login", "hosted", *alice)[:2] == (0, "alice is logged in to hosted.\n")
-    assert pullcord("list", *alice)[1].startswith(f"hosted: ready, {len(TOOLS)} tools")
-    assert pullcord("list")[1].startswith("hosted: needs login")
-    assert "tokens are revoked" in pullcord("logout", "hosted", *alice)[1]
-    assert pullcord("list", *alice)[1].startswith("hosted: needs login")
+    done = here("mcp", "login", "hosted", *alice)
+    assert (done.returncode, done.stdout) == (0, "alice is logged in to hosted.\n")
+    assert here("mcp", "list", *alice).stdout.startswith(f"hosted: ready, {len(TOOLS)} tools")
+    assert here("mcp", "list").stdout.startswith("hosted: needs login")
+    assert "tokens are revoked" in here("mcp", "logout", "hosted", *alice).stdout
+    assert here("mcp", "list", *alice).stdout.startswith("hosted: needs login")
 
 
-def test_a_misspelt_approval_is_caught_behind_a_login(pullcord, hosted, tmp_path, monkeypatch):
+def test_a_misspelt_approval_is_caught_behind_a_login(here, hosted, tmp_path, monkeypatch):
     monkeypatch.setattr("webbrowser.open", lambda url: browse(url, "me"))
-    pullcord("login", "hosted")
+    here("mcp", "login", "hosted")
     with (tmp_path / "pullcord.toml").open("a") as file, ScriptedModel(["Done."]) as model:
         file.write(f"""
             models.m = {{ name = "compatible:m", base_url = "{model.base_url}" }}
@@ -96,15 +88,15 @@ async def run_configured(name):
         await agent.run("Go.", runtime=runtime)
 
 
-def test_a_login_can_use_a_browser_elsewhere(pullcord, hosted, monkeypatch, capsys):
+def test_a_login_can_use_a_browser_elsewhere(here, hosted, monkeypatch, capsys):
     class Person(io.StringIO):
         def readline(self):
             [url] = [word for word in capsys.readouterr().err.split() if "://" in word]
             return browse(url, "me", follow=False) + " \r\n"
 
     monkeypatch.setattr("sys.stdin", Person())
-    assert pullcord("login", hosted.url, "--no-browser")[0] == 0
-    assert pullcord("list")[0] == 0
+    assert here("mcp", "login", hosted.url, "--no-browser").returncode == 0
+    assert here("mcp", "list").returncode == 0
 
 
 def test_ctrl_c_ends_a_login(hosted, tmp_path, monkeypatch):
@@ -116,7 +108,7 @@ def test_ctrl_c_ends_a_login(hosted, tmp_path, monkeypatch):
         assert (login.wait(), login.stderr.read()) == (130, "")
 
 
-def test_resources_and_prompts_are_listed_and_printed(pullcord, peer):
+def test_resources_and_prompts_are_listed_and_printed(here, peer):
     server = peer("http").http
     message = {"role": "user", "content": {"type": "text", "text": "Review it."}}
     results = {
@@ -128,17 +120,17 @@ def test_resources_and_prompts_are_listed_and_printed(pullcord, peer):
         "prompts/get": {"messages": [message]},
     }
     server.plain.canned = {method: {"result": result} for method, result in results.items()}
-    assert pullcord("read", server.url)[1] == "note://a  First.\n"
-    assert pullcord("read", server.url, "note://a")[1] == "One\nTwo\n"
-    assert pullcord("prompt", server.url)[1] == "review code=\n"
-    assert pullcord("prompt", server.url, "review", "code=a=b")[1] == "Review it.\n"
+    assert here("mcp", "read", server.url).stdout == "note://a  First.\n"
+    assert here("mcp", "read", server.url, "note://a").stdout == "One\nTwo\n"
+    assert here("mcp", "prompt", server.url).stdout == "review code=\n"
+    assert here("mcp", "prompt", server.url, "review", "code=a=b").stdout == "Review it.\n"
 
 
-def test_a_mistaken_name_is_corrected(pullcord, hosted):
-    status, _, said = pullcord("login", "hostd")
-    assert status == 2 and "did you mean 'hosted'" in said
+def test_a_mistaken_name_is_corrected(here, hosted):
+    done = here("mcp", "login", "hostd")
+    assert done.returncode == 2 and "did you mean 'hosted'" in done.stderr
 
 
-def test_an_agent_with_a_commands_name_is_still_served(pullcord, tmp_path):
+def test_an_agent_with_a_commands_name_is_still_served(here, tmp_path):
     (tmp_path / "pullcord.toml").write_text('agents.list.model = "ollama:m"')
-    assert "go with --http" in pullcord("list", "--port", "1")[2]
+    assert "go with --http" in here("mcp", "list", "--port", "1").stderr
