@@ -138,7 +138,7 @@ class HttpServer(ThreadingHTTPServer):
 
     def __init__(self, log, revision, handler=None):
         super().__init__(("127.0.0.1", 0), handler or Handler)
-        self.senders = {}
+        self.senders, self.redirect = {}, None
         self.for_old_session = 404, "text/plain", ""
         self.plain, self.session, self.authorizations = Plain(log, revision), "first", set()
         self.status, self.stalls_on_cancel, self.over = None, False, threading.Event()
@@ -230,6 +230,10 @@ class SseHandler(Handler):
     def do_POST(self):
         server = self.server
         message = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if server.redirect and not self.path.endswith("moved"):
+            self.send_response(server.redirect)
+            self.send_header("location", "/messages/moved")
+            return self.end_headers()
         if not self.path.startswith("/messages") or server.status:
             return self.start(server.status or 405)
         server.plain.handle(

@@ -1,5 +1,6 @@
 """Servers that are down, slow, old or not quite valid."""
 
+import asyncio
 import json
 
 import pytest
@@ -9,7 +10,7 @@ from pullcord.runtime.api.runtime import lifecycle_of
 from pullcord.testing import Call, ScriptedModel
 from pullcord.tools import mcp_server
 from tests.tools.mcp.plain_server import NEW, OLD, text
-from tests.tools.mcp.support import call, entered, run, until
+from tests.tools.mcp.support import AMPLE_S, call, entered, run, until
 
 REFUSAL = {"error": {"code": -32601, "message": "Method not found"}}
 MALFORMED = [
@@ -217,6 +218,17 @@ async def test_on_the_older_transport_a_failed_post_costs_one_call(runtime, peer
         server.http.hang_up.set()
         assert (await turn.result()).calls[0].outcome == "unknown"
     assert (await call(runtime, server.source, "echo")).outcome == "completed"
+
+
+async def test_on_the_older_transport_a_redirect_is_followed_or_costs_one_call(runtime, peer):
+    server = peer("sse")
+    await run(runtime, server.source)
+    server.http.redirect = 302  # As to a page for logging in. Following it would drop the body.
+    made = await asyncio.wait_for(call(runtime, server.source, "fail"), AMPLE_S)
+    assert made.outcome == "unknown" and "302" in made.text
+    server.http.redirect = 307
+    assert (await call(runtime, server.source, "echo")).outcome == "completed"
+    assert (server.calls(), len(server.got("initialize"))) == (["echo"], 1)
 
 
 async def test_a_wrong_address_is_reported_as_the_first_transport_saw_it(runtime, peer):

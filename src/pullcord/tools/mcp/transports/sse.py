@@ -82,8 +82,8 @@ class _Client(httpx2.AsyncClient):
             return await super().send(request, **options)
         latest = web.exchange.get(web.Exchange())
         try:
-            response = await super().send(request, **options)
-            if not response.is_error:
+            response = await self._post(request, options)
+            if response.is_success:
                 return response
             await response.aclose()
             latest.refused_session = response.status_code in (404, 410)
@@ -94,6 +94,23 @@ class _Client(httpx2.AsyncClient):
             with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
                 await self._inbox.send(SessionMessage(failure))
         return httpx2.Response(202, request=request)
+
+    async def _post(self, request: httpx2.Request, options: dict[str, Any]) -> httpx2.Response:
+        """Follow redirects here, since one that the SDK declines to follow ends its writing too."""
+        response = await super().send(request, **options)
+        for _ in range(self.max_redirects):
+            if (moved := response.next_request) is None or not _stays(response.request, moved):
+                break
+            await response.aclose()
+            response = await super().send(moved, **options)
+        return response
+
+
+def _stays(sent: httpx2.Request, moved: httpx2.Request) -> bool:
+    """Whether a redirect keeps the message, and gives it and its credentials to nobody else."""
+    old, new = sent.url, moved.url
+    same_server = (new.netloc, new.userinfo) == (old.netloc, old.userinfo)
+    return moved.method == sent.method and same_server and new.scheme in (old.scheme, "https")
 
 
 def _messages(event: SessionMessage | Exception) -> Iterable[types.JSONRPCMessage]:
