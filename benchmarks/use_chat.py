@@ -1,8 +1,8 @@
 """The server's CPU for each chunk that `useChat` is streamed, beside Pydantic AI's adapter.
 
 Both run here under uvicorn. The model and the reader are in other processes, and are not counted.
-The chunks are the model's. Pullcord joins those that come faster than a screen redraws, so the pace
-of 20 ms, at which it joins none, is the one that compares the cost of a chunk itself.
+The chunks are the model's. Pullcord joins those that come less than 50 ms apart, so the pace of
+60 ms, at which it joins none, is the one that compares the cost of a chunk itself.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ import uuid
 from benchmarks.harness import heading, medians, ratio_row, scratch_folder
 
 SCRIPTS = {
+    "60 ms apart": "paced 200 0.06",
     "20 ms apart": "paced 400 0.02",
     "10 ms apart": "paced 400 0.01",
     "1 ms apart": "paced 1000 0.001",

@@ -25,8 +25,9 @@ from pullcord.work.waiting import outlast
 
 SUB_AGENT_CHECK_S = 0.25
 """A sub-agent can come to need an answer without its parent storing anything."""
-SCREEN_FRAME_S = 1 / 60
+TEXT_EVERY_S = 0.05
 """A page redraws for each piece of text, so text that comes faster is sent in larger pieces."""
+_AT_ONCE_S = 0.002
 _DELTAS = (ev.TextDelta, ev.ReasoningDelta)
 
 
@@ -36,7 +37,7 @@ async def follow(journal: Journal, turn: Turn[Any], feed: Feed) -> AsyncGenerato
     coming: asyncio.Future[Event | None] | None = None
     async with contextlib.aclosing(events_of(turn, feed.state.seq)) as events:
         try:
-            may_have_halted, last_kind, last_at = True, Event, 0.0
+            may_have_halted, last_kind, slow_after = True, Event, 0.0
             while True:
                 if may_have_halted and (feed.nested or _may_have_halted(feed.state)):
                     updates = await journal.read(lambda store: closing_updates(store, row, feed))
@@ -58,13 +59,23 @@ async def follow(journal: Journal, turn: Turn[Any], feed: Feed) -> AsyncGenerato
                     yield update
                 may_have_halted = event.seq > 0
                 more_text = type(event) is last_kind and isinstance(event, _DELTAS)
-                if more_text and time.monotonic() - last_at < SCREEN_FRAME_S:
-                    await asyncio.sleep(SCREEN_FRAME_S)
-                last_kind, last_at = type(event), time.monotonic()
+                last_kind, slow_gap_s = type(event), TEXT_EVERY_S
+                if more_text and time.monotonic() < slow_after:
+                    await _let_text_gather(turn, feed.state.seq)
+                    slow_gap_s = _AT_ONCE_S  # If none has gathered, the model has slowed down.
+                slow_after = time.monotonic() + slow_gap_s
         finally:
             if coming is not None:
                 coming.cancel()
                 await outlast(asyncio.gather(coming, return_exceptions=True))
+
+
+async def _let_text_gather(turn: Turn[Any], seq: int) -> None:
+    """Wait `TEXT_EVERY_S`, or less if the turn runs here and stores an event after `seq`."""
+    if (run := handle_of(turn).run) is None:
+        await asyncio.sleep(TEXT_EVERY_S)
+    elif run.driver.state.seq == seq:
+        await run.driver.changes.next(TEXT_EVERY_S, lambda: run.driver.state.seq != seq)
 
 
 def closing_updates(store: Store, row: TurnRow, feed: Feed) -> list[Update]:
