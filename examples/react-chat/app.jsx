@@ -10,6 +10,7 @@ import { createRoot } from "react-dom/client";
 
 const api = "/v1/agents/shop/chat";
 const id = (sessionStorage.chat ??= crypto.randomUUID());
+let runId; // Of the latest request, which a stop may overtake.
 
 async function post(path, body = {}) {
   const headers = { "content-type": "application/json" };
@@ -34,6 +35,7 @@ function Chat({ stored }) {
     resume: last?.metadata.status === "running",
     transport: new DefaultChatTransport({
       api,
+      body: () => ({ runId: (runId = crypto.randomUUID()) }),
       // Named, so that it is replayed even if it has ended since the history was read.
       prepareReconnectToStreamRequest: () => ({ api: `${api}/${id}/stream?message=${last.id}` }),
     }),
@@ -45,7 +47,7 @@ function Chat({ stored }) {
 
   // chat.stop() would only close the connection, as a reload does. This stops the work.
   async function stop() {
-    await post(`${api}/${id}/cancel`, { messageId: latest.id });
+    await post(`${api}/${id}/cancel`, { messageId: latest.id, runId });
     if (!streaming) chat.setMessages(await history()); // An open stream brings the receipt itself.
   }
 

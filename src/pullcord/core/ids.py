@@ -12,11 +12,17 @@ from pullcord.core.errors import UsageError
 LOCAL = "local"
 _CHILD = "sub"
 _TURN_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_:@-]{0,127}")
+_GENERATED = re.compile(r"conv_[0-9a-f]{16}|turn_[0-9a-f]{16,32}(\..+)?")
 _MAX_NAME = 256
 
 
 def new_id(prefix: str) -> str:
     return f"{prefix}_{secrets.token_hex(8)}"
+
+
+def is_generated(id: str) -> bool:
+    """Whether it has the form of the ids that Pullcord gives conversations, turns and work."""
+    return _GENERATED.fullmatch(id) is not None
 
 
 def call_id(turn_id: str, number: int) -> str:

@@ -198,7 +198,6 @@ class App:
         )
         api.state.service, api.state.access = self._lifecycle.service, self._lifecycle.access
         api.state.metrics, api.state.refusals = measures, repeats.Refusals()
-        api.state.openings = []
         for kind in (PullcordError, RequestValidationError, HTTPException, Exception):
             api.add_exception_handler(kind, _refuse)
         for module in (

@@ -316,7 +316,9 @@ async def test_the_default_agent_has_the_sessions_folder_and_servers(
     assert (await editor.load("session/resume"), await editor.shown()) == ({}, [])
     await make(stage.model)[0].run("Hers", runtime=runtime, principal="alice", conversation="hers")
     for id in ("hers", "nobodys"):
-        assert (await editor.load(sessionId=id))["code"] == -32002
+        for method in ("load", "resume", "prompt", "close"):
+            asked = await editor.load(f"session/{method}", sessionId=id, prompt=[])
+            assert asked["code"] == -32002
     for transport in ("http", "sse"):  # Each has the name that the first session's server has.
         await a_server_at_an_address(editor, stage, tmp_path / transport, transport)
     await editor.quit()

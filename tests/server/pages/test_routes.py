@@ -6,10 +6,13 @@ import pytest
 from fastapi import Depends, FastAPI, Header, Request
 
 from pullcord import Agent
+from pullcord.core import ids
 from pullcord.core.errors import UsageError
+from pullcord.events import TextDelta
 from pullcord.server import Limits, create_app
 from pullcord.server.app import lifecycle_of
-from pullcord.testing import Call, Hold, ScriptedModel
+from pullcord.server.protocols.pages import following
+from pullcord.testing import Call, Hold, Say, ScriptedModel
 from tests.searching import PAGE, TEXT, searched
 from tests.server.pages.agents import make
 from tests.server.pages.support import (
@@ -85,14 +88,6 @@ async def test_an_edit_that_is_refused_rewinds_nothing(http, stage):
     assert prompts(stage) == ["one", "two"]
 
 
-@both
-async def test_a_stop_that_overtakes_its_message_still_stops_it(http, stage, path):
-    reply = await http.post(f"{path}/c/cancel", json={"messageId": "Go"})
-    assert "will not be run" in problem(path, reply, 404)
-    assert "cancelled" in (await http.post(path, json=body(path, "Go"))).text
-    assert stage.requests == []
-
-
 async def test_a_late_stop_spares_the_next_turn(http, stage):
     stage.play("1", [Hold(), "2"])
     await http.post(CHAT, json=body(CHAT, "one"))
@@ -131,11 +126,34 @@ async def test_another_principals_ids_are_as_if_unused(serve, stage, runtime, ga
         await bob.post(CHAT, json=body(CHAT, "Mine"))
         assert prompts(stage) == ["Mine"]
         forged = approving(f"{turn}.1")
-        problem(CHAT, await bob.post(CHAT, json=forged[CHAT]), 404)
-        assert sent(await bob.post(AG_UI, json=forged[AG_UI]))[-1]["code"] == "unknown_interrupt"
+        for path in (CHAT, AG_UI):
+            problem(path, await bob.post(path, json=forged[path]), 404)
+        in_his_own = approving(f"{turn}.1")[CHAT]
+        in_his_own["messages"][-1]["id"] = "Mine"
+        problem(CHAT, await bob.post(CHAT, json=in_his_own), 404)
         assert not gated.runs
         await alice.post(CHAT, json=forged[CHAT])
         assert gated.runs
+
+
+async def test_an_id_that_pullcord_made_for_another_is_a_404_on_every_route(serve, stage, runtime):
+    server = await serve()
+    turn = await runtime.start(make(stage.model)[0], "Hers", principal="alice")
+    await turn.result()
+
+    async def ask(http, method, path, id):
+        sending = body(path, "Go", id=id) if path in (CHAT, AG_UI) else None
+        return await http.request(method, path.replace("/c/", f"/{id}/"), json=sending)
+
+    alices, bobs = await make_key(runtime, "alice"), await make_key(runtime, "bob", operator=True)
+    async with server.http(alices) as alice, server.http(bobs) as bob:
+        for method, path in ROUTES:
+            for id in (turn.conversation, turn.id, f"{turn.id}.1", ids.new_id("conv")):
+                refusal = problem(path, await ask(bob, method, path, id), 404)
+                assert refusal == f"There is no chat {id!r}."
+        assert len(stage.requests) == 1
+        for method, path in ROUTES:
+            assert (await ask(alice, method, path, turn.conversation)).is_success
 
 
 async def test_only_named_origins_are_let_in(serve):
@@ -283,25 +301,26 @@ async def test_a_replica_that_shuts_down_does_not_stop_the_turn_that_it_shows(ht
     assert sent(await sending)[-1]["finishReason"] == "stop"
 
 
-@pytest.mark.parametrize("stop", [{"messageId": "Go"}, {}])
-async def test_a_stop_while_an_edit_ends_the_old_turn_stops_the_new_one(
-    http, stage, runtime, monkeypatch, stop
+async def test_fast_text_is_joined_but_holds_back_neither_its_start_nor_a_stop(
+    http, stage, runtime, monkeypatch
 ):
-    await http.post(CHAT, json=body(CHAT, "Go"))
-    rewinding, go_on, rewind = asyncio.Event(), asyncio.Event(), runtime.rewind
+    def text_of(events):
+        return "".join(each.text for each in events if isinstance(each, TextDelta))
 
-    async def slow_rewind(*arguments, **options):
-        rewinding.set()
-        await go_on.wait()
-        await rewind(*arguments, **options)
-
-    monkeypatch.setattr(runtime, "rewind", slow_rewind)
-    again = body(CHAT, "Go", trigger="regenerate-message")
-    sending = asyncio.create_task(http.post(CHAT, json=again))
-    await rewinding.wait()
-    assert (await http.post(f"{CHAT}/c/cancel", json=stop)).json()["confirmed"]
-    go_on.set()
-    assert sent(await sending)[-1]["finishReason"] == "interrupted" and len(stage.requests) == 1
+    monkeypatch.setattr(following, "TEXT_EVERY_S", 3600)
+    stage.play(["a", Hold(), "b", Hold(), Say("c " * 20, pace=0.001), Hold()])
+    async with http.stream("POST", CHAT, json=body(CHAT, "Go")) as reply:
+        chunks = frames(reply)
+        for text in "ab":
+            assert (await read_until(chunks, lambda seen: "delta" in seen[-1]))[-1]["delta"] == text
+            stage.release()
+        events = (await runtime.turn(reply.headers["x-pullcord-turn"])).events()
+        await read_until(events, lambda seen: text_of(seen).count("c") == 20)
+        await events.aclose()
+        await http.post(f"{CHAT}/c/cancel")
+        rest = [each async for each in chunks]
+    assert [each["delta"] for each in rest if "delta" in each] == ["c " * 20]
+    assert rest[-1]["finishReason"] == "interrupted"
 
 
 async def test_the_fields_that_are_not_read_are_named(http):

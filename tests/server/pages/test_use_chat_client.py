@@ -215,6 +215,30 @@ async def test_edit_and_regenerate(server, js, stage):
     await assert_history_is_as_shown(server, shown)
 
 
+async def test_a_stop_that_overtakes_a_regeneration_stops_it(server, js, stage):
+    shown = await js(
+        """
+        let runId;
+        page.chat = chat(api, "c", {body: () => ({runId: (runId = crypto.randomUUID())})});
+        await page.chat.sendMessage({text: "Go"});
+        const send = fetch;
+        globalThis.fetch = async (...request) => {
+            globalThis.fetch = send;
+            const body = JSON.stringify({messageId: page.chat.messages.at(-1).id, runId});
+            const headers = {"content-type": "application/json"};
+            await send(`${api}/c/cancel`, {method: "POST", headers, body});
+            return send(...request);
+        };
+        await page.chat.regenerate();
+        await page.chat.regenerate();
+        """
+        + SHOWN,
+        api=server.url + CHAT,
+    )
+    assert shown["seen"]["finishes"] == ["stop", "interrupted", "stop"]
+    assert len(stage.requests) == 2
+
+
 async def test_the_text_of_a_failed_attempt_is_taken_back(server, js, stage):
     stage.play(["Wrong", Hold(), Drop()], "Right.")
     await js(

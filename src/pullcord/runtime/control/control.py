@@ -110,8 +110,7 @@ async def cancel_early(
     def remember(store: Store) -> bool:
         if store.find(id, principal):
             return False
-        if store.remember_stop(principal, id, stop, remember_s) > MAX_EARLY_STOPS:
-            raise Busy(f"{MAX_EARLY_STOPS} stops are already waiting for their turns.")
+        keep_early_stop(store, principal, id, stop, remember_s)
         return True
 
     if not await turns.journal.write(remember):
@@ -125,6 +124,13 @@ async def cancel_early(
         requester=stop.requester,
         requested_at=stop.at,
     )
+
+
+def keep_early_stop(
+    store: Store, principal: str, name: str, stop: ev.StopRequested, for_s: float
+) -> None:
+    if store.remember_stop(principal, name, stop, for_s) > MAX_EARLY_STOPS:
+        raise Busy(f"{MAX_EARLY_STOPS} stops are already waiting for their turns.")
 
 
 async def receipt(

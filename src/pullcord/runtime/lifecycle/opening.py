@@ -68,6 +68,8 @@ class NewTurn:
     traceparent: str | None = field(default_factory=current_traceparent)
     on_stored: Callable[[Store, int], None] | None = None
     """Given the turn's key, in the transaction that creates it. If it raises, there is no turn."""
+    early_stop: Callable[[Store], Event | None] | None = None
+    """Takes, in that transaction, a stop that was kept for the turn under another name."""
 
 
 async def prepare(
@@ -194,7 +196,8 @@ def create(
             f"The conversation {new.conversation!r} has its own history; leave out history=."
         )
     first: list[Event] = []
-    if stop := store.take_early_stop(new.principal, new.id):
+    stop = new.early_stop(store) if new.early_stop else None
+    if stop := store.take_early_stop(new.principal, new.id) or stop:
         first = [stop]
     elif not (has_past and _apply_if_busy(store, new)) and owner is not None:
         first = [ev.TurnStarted()]

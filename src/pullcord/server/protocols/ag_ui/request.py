@@ -138,6 +138,12 @@ class RunAgentInput(_Open):
         return [name for name in names if getattr(self, name) not in (None, {})]
 
     @property
+    def resolved(self) -> list[str]:
+        """The ids of the calls and questions whose interrupts the run resolves."""
+        entries = (each for each in self.resume or () if each.status == "resolved")
+        return [each.interruptId.removeprefix(QUESTION) for each in entries]
+
+    @property
     def client_tools(self) -> tuple[ToolSpec, ...]:
         empty = {"type": "object", "properties": {}}
         return tuple(

@@ -56,11 +56,12 @@ async def run_agent(
     async def respond(stack: contextlib.ExitStack) -> Response:
         attendance = Attendance(on_disconnect, stack)
         sending = await _to_send(chat, body)
-        answers = any(each.status == "resolved" for each in body.resume or ())
+        answers = body.resolved
         if not (sending or answers or chat.latest) and (copy := await chat.copied_history()):
             return _whole_run(body, snapshot(copy), finished(body, {"type": "success"}))
         if sending is None or answers:
             await chat.require(None)
+        await chat.check_has(answers)
         try:
             settlements = await _settlements(chat, body, sending is not None)
             if sending is None:
@@ -93,8 +94,7 @@ async def _to_send(chat: Chat, run: RunAgentInput) -> tuple[RunMessage, Exchange
         return None  # It is steering, which a snapshot gave the page.
     if await chat.prompt_of(known) != last.prompt():
         return last, known
-    answers = any(each.status == "resolved" for each in run.resume or ())
-    goes_on = answers or not (known.row.status.ended or run.resume)
+    goes_on = run.resolved or not (known.row.status.ended or run.resume)
     return None if goes_on or known.served.digest == _digest(run) else (last, known)
 
 
@@ -125,7 +125,7 @@ async def _send(
         client_tools=run.client_tools,
         instructions=run.instructions,
     )
-    exchange = await chat.send(message.prompt(), served, replacing, attendance.attend)
+    exchange = await chat.send(message.prompt(), served, run.runId, replacing, attendance.attend)
     feed = await chat.feed_through(exchange, ())
     return Reading(exchange, feed.state.created.prompt, [], feed)
 

@@ -7,6 +7,7 @@ message is taken from it, and its answers to requests that the journal has open.
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -22,7 +23,7 @@ from pullcord.core.outcomes import StopReason
 from pullcord.core.reports import Receipt
 from pullcord.journal import Store
 from pullcord.journal.tables.served import Served
-from pullcord.runtime.control import branching
+from pullcord.runtime.control import branching, control
 from pullcord.runtime.control.turn import Turn
 from pullcord.runtime.hosting import client_tools
 from pullcord.runtime.hosting.service import ShuttingDown
@@ -30,14 +31,13 @@ from pullcord.runtime.setup.definition import definition_of
 from pullcord.server.http.errors import ApiError
 from pullcord.server.http.request_context import RequestContext
 from pullcord.server.protocols.pages import copied
+from pullcord.server.protocols.pages.early_stops import EarlyStops
 from pullcord.server.protocols.pages.exchanges import Exchange, Exchanges
 from pullcord.server.protocols.pages.feed import Feed
 from pullcord.server.protocols.pages.following import closing_updates, with_sub_agents
 from pullcord.server.protocols.pages.updates import Passage, Update
 from pullcord.turn.machine import RUNTIME
 
-EARLY_STOP_S = 30.0
-"""How long a stop waits for a message that it has overtaken."""
 Settlement = ev.ApprovalDecided | ev.QuestionAnswered
 
 
@@ -52,15 +52,6 @@ class Reading(NamedTuple):
     @property
     def passage(self) -> Passage:
         return Passage(self.exchange.row.id, self.exchange.message_id, self.prompt, self.updates)
-
-
-class Opening(NamedTuple):
-    """A message that this server has taken, and whose turn it has yet to store."""
-
-    principal: str
-    chat: str
-    message_id: str
-    turn_id: str
 
 
 class Requests(NamedTuple):
@@ -81,20 +72,25 @@ class Chat:
         self.journal = context.service.journal
         self.latest: Exchange | None = None
         self._exchanges = Exchanges(self.principal, self.id, 0)
-        self._openings: list[Opening] = context.request.app.state.openings
+        self._read_at = 0.0
+        """When that was read, by the journal's clock."""
 
     @classmethod
     async def open(cls, context: RequestContext, agent: str, id: str) -> Self:
         chat = cls(context, agent, id)
         await chat._load()
+        # The page did not choose such a name, so it cannot be that of a new chat.
+        if not chat._exchanges.last_key and ids.is_generated(chat.id):
+            raise NotFound(f"There is no chat {chat.id!r}.")
         return chat
 
-    async def _load(self) -> None:
-        def read(store: Store) -> tuple[Exchanges, Exchange | None]:
-            found = Exchanges(self.principal, self.id, store.last_key(self.principal, self.id) or 0)
-            return found, found.latest(store)
+    async def _load(self, last_key: int | None = None) -> None:
+        def read(store: Store) -> tuple[float, Exchanges, Exchange | None]:
+            now, key = store.now(), last_key or store.last_key(self.principal, self.id) or 0
+            found = Exchanges(self.principal, self.id, key)
+            return now, found, found.latest(store)
 
-        self._exchanges, self.latest = await self.journal.read(read)
+        self._read_at, self._exchanges, self.latest = await self.journal.read(read)
 
     async def exchanges(self, before: Exchange | None = None) -> list[Exchange]:
         """All of them, or those before one."""
@@ -114,6 +110,11 @@ class Chat:
         if found is None:
             raise NotFound(f"The chat {self.id!r} has no message {message_id!r:.200}.")
         return found
+
+    async def check_has(self, call_ids: Iterable[str]) -> None:
+        """Raise `NotFound` if a call that the page answers is of a turn that the chat lacks."""
+        for turn_id in filter(ids.is_generated, {ids.root_of(id) for id in call_ids}):
+            await self.require(turn_id)
 
     async def first_unseen(self, message_ids: Iterable[str]) -> Exchange | None:
         """The exchange after the last that a page has, if it has any and lacks that one."""
@@ -173,6 +174,7 @@ class Chat:
         self,
         prompt: UserMessage,
         served: Served,
+        run_id: str | None,
         replacing: Exchange | None,
         on_started: Callable[[Turn[Any]], None],
     ) -> Exchange:
@@ -188,21 +190,22 @@ class Chat:
         if self.context.service.draining:
             raise ShuttingDown
         id = self._next_turn_id(message_id)
-        new = self.context.new_turn(self.agent, prompt, id=id, conversation=self.id)
+        stops = EarlyStops(self.principal, self.id, message_id, run_id)
+        new = dataclasses.replace(
+            self.context.new_turn(self.agent, prompt, id=id, conversation=self.id),
+            if_busy="supersede",
+            early_stop=functools.partial(stops.take, asked_at=self._read_at),
+        )
 
         async def start() -> None:
-            self._openings.append(opening := Opening(self.principal, self.id, message_id, id))
             try:
                 if replacing is not None:
                     await self._rewind(replacing)
-                superseding = dataclasses.replace(new, if_busy="supersede")
-                on_started(await self.context.start(self.agent, superseding, served))
+                on_started(await self.context.start(self.agent, new, served))
             except Conflict:  # A copy of this request may have come first.
                 await self._load()
                 if await self.find(id) is None:
                     raise
-            finally:
-                self._openings.remove(opening)
 
         await self.context.service.finish(start())
         await self._load()
@@ -234,31 +237,51 @@ class Chat:
                 else:
                     await service.answer(settlement, self.principal)
 
-    async def cancel(self, message_id: str | None) -> Receipt:
-        """Stop the turn that has this message, or with None the latest."""
-        runtime = self.context.runtime
-        if (id := await self._coming_turn(message_id)) is not None:
-            receipt = await runtime.cancel(id, principal=self.principal, remember=EARLY_STOP_S)
-            await self._load()
-            if await self.find(id):
-                return receipt
-            if not (self.latest if message_id is None else await self.find(message_id)):
-                message = "The chat has no such message. If it is on its way, it will not be run."
-                raise ApiError(404, "not_found", message)
-        exchange = await self.require(message_id)
-        return await runtime.cancel(exchange.row.id, principal=self.principal)
+    async def cancel(self, message_id: str | None, run_id: str | None) -> Receipt:
+        """Stop the turn that has this message, or with None the latest, even if it is to come."""
+        named = await self._named(message_id)
+        if named is not None and message_id not in (None, named.message_id):
+            return await self._stop(named)  # The page has a part of its reply, so it awaits none.
+        # If the turn was over, the likely reason for the stop is an edit that it has overtaken.
+        for_next_turn = named is None or (run_id is None and named.row.status.ended)
+        early = self._stop_early(message_id, run_id, for_next_turn=for_next_turn)
+        if named is None:
+            receipt = await early
+        else:
+            old, new = await asyncio.gather(self._stop(named), early)
+            receipt = new or old
+        if receipt is None:
+            message = "The chat has no such message. If it is on its way, it will not be run."
+            raise ApiError(404, "not_found", message)
+        return receipt
 
-    async def _coming_turn(self, message_id: str | None) -> str | None:
-        """The id of the turn that a stop has overtaken, if it may have."""
-        known = None if message_id is None else await self.find(message_id)
-        for each in reversed(self._openings):
-            is_ours = (each.principal, each.chat) == (self.principal, self.id)
-            # An edit keeps its message's id, which until the rewind still names the old turn.
-            if is_ours and message_id in (None, each.message_id):
-                return each.turn_id
-        if message_id is None or known:
+    async def _named(self, message_id: str | None) -> Exchange | None:
+        return self.latest if message_id is None else await self.find(message_id)
+
+    async def _stop(self, exchange: Exchange) -> Receipt:
+        return await self.context.runtime.cancel(exchange.row.id, principal=self.principal)
+
+    async def _stop_early(
+        self, message_id: str | None, run_id: str | None, *, for_next_turn: bool
+    ) -> Receipt | None:
+        """Keep a stop for the coming turn. If that has been stored meanwhile, stop it instead."""
+        who, seen = self.principal, self._exchanges.last_key
+        stop = control.stop_request("page", who, StopReason.USER, after_step=False, grace=True)
+
+        def keep(store: Store) -> int | None:
+            key = store.last_key(who, self.id) or 0
+            if message_id is not None and message_id.isprintable():
+                key = max(store.served.with_message(who, self.id, message_id), default=0)
+            if key > seen:
+                return key
+            stops = EarlyStops(who, self.id, message_id, run_id)
+            stops.keep(store, stop, for_next_turn=for_next_turn)
             return None
-        return self._next_turn_id(message_id)
+
+        if (key := await self.journal.write(keep)) is None:
+            return None
+        await self._load(key)
+        return await self._stop(await self.require(message_id))
 
     def _events(self, store: Store, exchange: Exchange) -> list[ev.Event]:
         if not (events := store.events(exchange.row.key)):
@@ -273,6 +296,6 @@ class Chat:
         await runtime.rewind(self.id, before=exchange.row.id, principal=who)
 
     def _next_turn_id(self, message_id: str) -> str:
-        """Two copies of a request, and a stop that overtakes them, all arrive at the same id."""
+        """Two copies of a request arrive at the same id."""
         named = ascii((self.principal, self.id, message_id, self._exchanges.last_key))
         return f"turn_{hashlib.sha256(named.encode()).hexdigest()[:24]}"

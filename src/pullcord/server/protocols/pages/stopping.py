@@ -13,9 +13,12 @@ class StopChat(Strict):
     messageId: str | None = Field(
         default=None, description="Any message of the turn. By default, the latest turn."
     )
+    runId: str | None = Field(
+        default=None, description="Of the page's latest request, which the stop may overtake."
+    )
 
 
 async def cancel(name: str, id: str, context: Context, body: StopChat | None = None) -> Response:
     """Stop a turn of the chat, and say what was seen to end. It is safe to repeat."""
-    chat = await Chat.open(context, name, id)
-    return json_reply(await chat.cancel(body.messageId if body else None))
+    chat, stop = await Chat.open(context, name, id), body or StopChat()
+    return json_reply(await chat.cancel(stop.messageId, stop.runId))

@@ -46,10 +46,14 @@ class UIMessage(_Open):
     def prompt(self) -> UserMessage:
         return as_user_message([_piece(part) for part in self.parts])
 
+    @property
+    def approvals(self) -> list[UIApproval]:
+        """Those that the page has responded to."""
+        return [p.approval for p in self.parts if p.approval and p.state == "approval-responded"]
+
     def decisions(self, asked: Requests, who: str) -> Iterator[Settlement]:
-        for part in self.parts:
-            given = part.approval if part.state == "approval-responded" else None
-            if given is None or not asked.approvals.get(given.id):
+        for given in self.approvals:
+            if not asked.approvals.get(given.id):
                 continue
             if given.approved is None:
                 raise UsageError(f"The response to the approval {given.id} lacks `approved`.")
@@ -79,6 +83,7 @@ class ChatRequest(_Open):
     id: str = Field(description="The chat, which is a conversation of the caller's.")
     messages: list[UIMessage] = Field(min_length=1, fail_fast=True)
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
+    runId: str | None = Field(None, description="New in each request, for a stop to name.")
     tools: dict[str, UITool] = Field({}, description="Tools that the page runs, by name.")
 
     @property

@@ -63,6 +63,7 @@ async def send_to_chat(
         if last.role == "system" or body.trigger == "regenerate-message":
             raise UsageError("The last message must be the user's.")
         exchange = await chat.require(last.id)
+        await chat.check_has(each.id for each in last.approvals)
         asked, who = await chat.requests(exchange), chat.principal
         await chat.settle([*last.results(asked, who), *last.decisions(asked, who)])
         return await _reply(chat, exchange, attendance, continuing=last)
@@ -80,8 +81,9 @@ async def resume_chat(
 ) -> Response:
     """Replay the message that is being written, and follow it. 204 if there is none.
 
-    That is also the answer for a chat that the caller does not have: `useChat` asks this of every
-    new chat and takes a 404 for a failure, and another's chat must read like a new one.
+    That is also the answer for a name that the caller has never used, since `useChat` asks this of
+    every new chat and takes a 404 for a failure. An id that Pullcord made, and that is not the
+    caller's, is a 404.
     """
     chat = await Chat.open(context, name, id)
     if message is None and (chat.latest is None or chat.latest.row.status.ended):
@@ -114,7 +116,7 @@ async def _send(chat: Chat, body: ChatRequest, attendance: Attendance) -> Exchan
         with contextlib.suppress(UsageError):
             await chat.settle(earlier[-1].results(await chat.requests(previous), chat.principal))
     served = Served(message_id=last.id, client_tools=body.client_tools)
-    return await chat.send(prompt, served, known, attendance.attend)
+    return await chat.send(prompt, served, body.runId, known, attendance.attend)
 
 
 async def _reply(
