@@ -45,11 +45,13 @@ class ModelCalls:
             info, log, hooks, self.request, self._new_session, checker.toolbox.reader_size
         )
         self._step: ModelStep | None = None
+        self._has_asked = False
 
     def start(self) -> None:
         """Begin the model call that the machine asked for. A `ModelStep` starts its own task."""
         self._log.reach(Point.BEFORE_MODEL)
-        if self._step is None:
+        if not self._has_asked:
+            self._has_asked = True
             self._warn_if_unpriced()
         self._step = ModelStep(
             self._info,
@@ -67,9 +69,11 @@ class ModelCalls:
             self._step.halt(halt)
 
     def stored(self, events: Sequence[Event]) -> None:
-        """Warn once it is stored that the cost cap cannot hold."""
+        """Free a step that has its reply, and warn that the cost cap cannot hold."""
         for event in events:
-            if isinstance(event, ev.CostUnknown):
+            if isinstance(event, ev.ModelReplied):
+                self._step = None
+            elif isinstance(event, ev.CostUnknown):
                 logger.warning(
                     "Budget(cost_usd=...) cannot hold in turn %s: no price is known for %s, so "
                     "its requests count as free unless its server reports their cost. Limit the "

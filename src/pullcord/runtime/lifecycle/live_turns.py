@@ -367,22 +367,21 @@ class LiveTurns:
             raise asyncio.CancelledError
         return run
 
+    def _unregister(self, run: TurnRun, _: object) -> None:
+        key, place = (run.info.principal, run.info.id), (run.info.principal, run.info.conversation)
+        if self.runs.get(key) is run:
+            del self.runs[key]
+        self._by_conversation[place].remove(run)
+        if not self._by_conversation[place]:
+            del self._by_conversation[place]
+        if run.log.attachments.in_use:
+            self._let_go_when_unseen(run)
+
     def _register(self, run: TurnRun) -> None:
-        key = run.info.principal, run.info.id
-        place = run.info.principal, run.info.conversation
-
-        def unregister(_: object) -> None:
-            if self.runs.get(key) is run:
-                del self.runs[key]
-            self._by_conversation[place].remove(run)
-            if not self._by_conversation[place]:
-                del self._by_conversation[place]
-            if run.log.attachments.in_use:
-                self._let_go_when_unseen(run)
-
-        self.runs[key] = run
-        self._by_conversation.setdefault(place, set()).add(run)
-        run.task.add_done_callback(unregister)
+        info = run.info
+        self.runs[info.principal, info.id] = run
+        self._by_conversation.setdefault((info.principal, info.conversation), set()).add(run)
+        run.task.add_done_callback(functools.partial(self._unregister, run))
         row = run.info.row
         if kept := self.keeper.kept.pop(row.key, None):
             self.notify(run, run.driver.events[kept.seq :])

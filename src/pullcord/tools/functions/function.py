@@ -146,21 +146,22 @@ class FunctionTool(Tool, Generic[P, R]):
             from pullcord.tools.functions.kill import kill_worker
 
             return kill_worker(function, arguments, call, context_parameter)
-
-        def body() -> Any:
-            given = arguments
-            if context_parameter is not None:
-                context = context_for(call, current_signal.get() or CancelSignal())
-                given = arguments | {context_parameter: context}
-            value = function(**given)
-            if not call.for_model:
-                return value
-            return collected_async(value) if self._is_async else collected(value)
-
+        body = functools.partial(self._body, arguments, call)
         if self._is_async:
             return TaskWorker(body, function=function)
         patient = context_parameter is not None
         return ThreadWorker(body, mode=mode, patient=patient, function=function)
+
+    def _body(self, arguments: dict[str, Any], call: Call) -> Any:
+        if (name := self._signature.context_parameter) is not None:
+            arguments = arguments | {
+                name: context_for(call, current_signal.get() or CancelSignal())
+            }
+        function: Callable[..., Any] = self.function
+        value = function(**arguments)
+        if not call.for_model:
+            return value
+        return collected_async(value) if self._is_async else collected(value)
 
     def undo_worker(self, call: PastCall) -> Worker:
         undo = self.options["undo"]
