@@ -301,16 +301,17 @@ def test_a_timeout_that_ends_asyncio_run_is_no_users_stop(script, runtime):
 
 @pytest.mark.parametrize("second", ["later", "while the first is passed on"])
 def test_a_second_interrupt_takes_the_grace_away(script, runtime, interrupt, monkeypatch, second):
-    waiting, block, pass_on = threading.Event(), BlockingCall._block, BlockingCall.interrupt
+    waiting, block, pass_on = threading.Event(), BlockingCall._block, BlockingCall._call_soon
 
     def note_waiting(self, how):
         waiting.set()
         block(self, how)
 
-    def pass_on_and_be_interrupted(self, error):
-        monkeypatch.setattr(BlockingCall, "interrupt", pass_on)
-        pass_on(self, error)
-        raise KeyboardInterrupt
+    def pass_on_and_be_interrupted(self, callback):
+        pass_on(self, callback)
+        if callback == self._stop:
+            monkeypatch.setattr(BlockingCall, "_call_soon", pass_on)
+            raise KeyboardInterrupt
 
     @tool(grace=AMPLE_S)
     def stubborn(ctx: ToolContext) -> None:
@@ -324,7 +325,7 @@ def test_a_second_interrupt_takes_the_grace_away(script, runtime, interrupt, mon
     turn = runtime.start(Agent(script(Call("stubborn")).model, tools=[stubborn]), "go")
     monkeypatch.setattr(BlockingCall, "_block", note_waiting)
     if second != "later":
-        monkeypatch.setattr(BlockingCall, "interrupt", pass_on_and_be_interrupted)
+        monkeypatch.setattr(BlockingCall, "_call_soon", pass_on_and_be_interrupted)
     with pytest.raises(KeyboardInterrupt) as raised:
         turn.result()
     assert outcomes(raised.value.result.calls) == [("stubborn", "cancelled")]

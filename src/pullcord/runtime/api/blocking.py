@@ -79,10 +79,13 @@ class BlockingCall(Generic[_T]):
 
     def interrupt(self, error: BaseException) -> None:
         """Stop the work because of `error`, from any thread or a signal handler."""
+        self._note(error)
+        self._call_soon(self._stop)
+
+    def _note(self, error: BaseException) -> None:
         if len(self._interrupts) >= INTERRUPTS_HANDLED:
             raise error
         self._interrupts.append(error)
-        self._call_soon(self._stop)
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
         # Even on the loop's thread, since a signal handler may have run inside its `select`.
@@ -103,10 +106,9 @@ class BlockingCall(Generic[_T]):
                 future.set_exception(error)
 
     def _outlast(self, error: BaseException, block: Callable[[], object] | None) -> None:
-        if len(self._interrupts) >= INTERRUPTS_HANDLED:
-            raise error
+        self._note(error)
         try:  # Waking the loop lets other threads run, so the next interrupt can come that soon.
-            self.interrupt(error)
+            self._call_soon(self._stop)
             self._block(block)
         except BaseException as another:
             self._outlast(another, block)
