@@ -1,12 +1,11 @@
 """The runtime's end of the pipe to its guardian process."""
 
-import functools
 import logging
 import os
 import subprocess
 import sys
-import threading
 
+from pullcord.work.forks import ForkLock
 from pullcord.work.processes.link import boot_environment
 
 logger = logging.getLogger("pullcord")
@@ -23,7 +22,7 @@ class GuardianLink:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = ForkLock()  # A fork must not copy a pipe that is still being set up.
         self._marks: set[int] = set()
         self._pipe: int | None = None
         os.register_at_fork(after_in_child=self._close)  # A fork's copy would hold the pipe open.
@@ -79,10 +78,9 @@ class GuardianLink:
             self._pipe = None
 
 
+_links: dict[int, GuardianLink] = {}
+
+
 def guardian() -> GuardianLink:
-    return _guardian(os.getpid())
-
-
-@functools.cache
-def _guardian(pid: int) -> GuardianLink:
-    return GuardianLink()
+    # Threads that come at once must get the same one, or a mark would never be released.
+    return _links.get(pid := os.getpid()) or _links.setdefault(pid, GuardianLink())

@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 from pullcord.core.errors import PullcordError
+from pullcord.work.forks import ForkLock
 from pullcord.work.processes.supervisor import linux, wire
 from pullcord.work.processes.supervisor.family import Member
 from pullcord.work.processes.supervisor.marks import VARIABLE
@@ -23,6 +24,9 @@ _BOOT_ENV = ("PYTHONHOME", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "DYLD_FRAMEWO
 _START_TIMEOUT_S = 30
 _EXIT_TIMEOUT_S = 5
 
+_starting = ForkLock()
+"""A fork with a copy of the supervisor's end of the socket would hide that supervisor's death."""
+
 
 class Link:
     """Starts a supervisor, and blocks until it is ready.
@@ -33,25 +37,27 @@ class Link:
 
     def __init__(self, *, subreaper: bool) -> None:
         self.subreaper = subreaper
-        self.socket, theirs = socket.socketpair()
-        arguments = [str(os.getpid()), "subreaper" if subreaper else "sampled"]
+        self._made_in = os.getpid()
+        arguments = [str(self._made_in), "subreaper" if subreaper else "sampled"]
         paths = [os.path.dirname(__file__), *([] if subreaper else _psutil_paths())]
-        try:
-            with theirs:
-                # An application's default timeout would have made these non-blocking.
-                theirs.setblocking(True)
-                # Its own session keeps the terminal's Ctrl-C away from it.
-                self.process = subprocess.Popen(
-                    [sys.executable, "-S", "-P", "-c", _BOOT, *arguments, *paths],
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    cwd="/",
-                    env=boot_environment(),
-                    start_new_session=True,
-                )
-        except BaseException:
-            self.socket.close()
-            raise
+        with _starting:
+            self.socket, theirs = socket.socketpair()
+            try:
+                with theirs:
+                    # An application's default timeout would have made these non-blocking.
+                    theirs.setblocking(True)
+                    # Its own session keeps the terminal's Ctrl-C away from it.
+                    self.process = subprocess.Popen(
+                        [sys.executable, "-S", "-P", "-c", _BOOT, *arguments, *paths],
+                        stdin=theirs.fileno(),
+                        stdout=subprocess.DEVNULL,
+                        cwd="/",
+                        env=boot_environment(),
+                        start_new_session=True,
+                    )
+            except BaseException:
+                self.socket.close()
+                raise
         try:
             self.socket.settimeout(_START_TIMEOUT_S)
             wire.receive(self.socket)
@@ -86,6 +92,9 @@ class Link:
 
     def close(self) -> None:
         """Let the supervisor go. It ends its tree first, if it has one."""
+        if self._made_in != os.getpid():  # This is a fork, and the supervisor is its parent's.
+            self.socket.close()
+            return
         # Unlike a close, this reaches it even if a fork of ours holds the socket too.
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)

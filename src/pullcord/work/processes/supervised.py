@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from pullcord.core.errors import PullcordError
 from pullcord.core.outcomes import ProcessInfo
+from pullcord.work.processes import pipes
 from pullcord.work.processes.link import Link
 from pullcord.work.processes.supervisor import linux, wire
 from pullcord.work.processes.supervisor.family import without_wrappers
@@ -235,11 +236,11 @@ class SupervisedTree(Tree):
         return TreeEnd(seen=False, error=error, processes=processes)
 
     def _pipe(self) -> tuple[int, int]:
-        ends = os.pipe()
+        ends = pipes.open_pipe()
         self._open.update(ends)
         return ends
 
     def _close(self, *fds: int) -> None:
         for fd in fds:
             self._open.remove(fd)
-            os.close(fd)
+            pipes.close(fd)
