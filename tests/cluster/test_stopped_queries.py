@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import sqlite3
+import threading
 
 import psycopg
 import psycopg2
@@ -58,6 +60,50 @@ async def test_under_sqlalchemy_the_pool_survives(executor, database_url, active
     assert ((await stopped(holder)).outcome, active()) == (Outcome.CANCELLED, 0)
     assert query("select 7") == 7
     engine.dispose()
+
+
+async def test_a_cancel_on_its_way_does_not_hit_the_next_users_query(executor, database_url):
+    rows = []
+
+    def next_user():
+        cursor = shared.cursor()
+        cursor.execute("select 7 from pg_sleep(0.3)")
+        rows.append(cursor.fetchone())
+
+    class SlowToCancel(psycopg2.extensions.connection):
+        def cancel(self):
+            if other.ident is None:
+                holder.execute("select pg_advisory_unlock(1)")
+                other.start()
+                other.join(0.1)
+            super().cancel()
+
+    other = threading.Thread(target=next_user)
+    with (
+        psycopg.connect(database_url, autocommit=True) as holder,
+        contextlib.closing(SlowToCancel(database_url)) as shared,
+    ):
+        shared.autocommit = True
+        holder.execute("select pg_advisory_lock(1)")
+        await assert_wakes(
+            executor,
+            lambda: shared.cursor().execute("select pg_advisory_lock(1)"),
+            lambda: holder.execute("select 1 from pg_locks where not granted").fetchone(),
+        )
+        other.join()
+    assert rows == [(7,)]
+
+
+async def test_a_query_that_a_sqlite_function_makes_harms_neither(executor, database_url):
+    def work():
+        with (
+            contextlib.closing(psycopg2.connect(database_url)) as remote,
+            contextlib.closing(sqlite3.connect(":memory:")) as local,
+        ):
+            local.create_function("ask", 0, lambda: remote.cursor().execute("select 1") or 7)
+            return local.execute("select ask()").fetchall()
+
+    assert (await ended(submit(executor, work))).ending.value == [(7,)]
 
 
 async def test_psycopgs_pool_loses_no_connection(executor, database_url, active):

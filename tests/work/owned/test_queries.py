@@ -1,6 +1,7 @@
 """Queries that run in this process. PostgreSQL's are in tests/cluster."""
 
 import contextlib
+import os
 import sqlite3
 import threading
 
@@ -11,6 +12,7 @@ import sqlalchemy
 
 from pullcord import ToolContext, UsageError, current_cancel
 from pullcord.core.outcomes import Outcome, StopReason, WorkKind
+from pullcord.work.owned import duckdb_queries, queries
 from tests.work.owned.support import patient
 from tests.work.support import Flag, ended, result, stopped, submit, until
 
@@ -168,3 +170,50 @@ async def test_sqlite_is_left_to_finish_where_an_interrupt_would_hit_another(exe
         assert rows.fetchall() == [(1,), (2,), (3,)]
     else:
         assert (1,) in db.execute("select * from entries").fetchall()
+
+
+@pytest.mark.parametrize("how", ["execute", "fetchone", "fetchmany"])
+async def test_an_interrupt_that_comes_with_a_row_does_not_fail_later_queries(executor, how):
+    entered, interrupted, after = [], Flag(), []
+
+    class Connection(sqlite3.Connection):
+        def interrupt(self):
+            super().interrupt()
+            interrupted.set()
+
+    def work():
+        try:
+            cursor.execute("select enter(n), hold(n = ?) from numbers", [row])
+            getattr(cursor, how)()
+        finally:
+            after.append(db.execute("select 7").fetchone())
+            after.append(cursor.execute("select 8").fetchone())
+
+    with contextlib.closing(Connection(":memory:", check_same_thread=False)) as db:
+        db.executescript("create table numbers(n); insert into numbers values (1), (2), (3)")
+        # Neither is own code, which the stop would interrupt.
+        db.create_function("enter", 1, entered.append)
+        db.create_function("hold", 1, interrupted.lock.acquire)
+        cursor, row = db.cursor(), 1 if how == "execute" else 2
+        job = submit(executor, patient(work))
+        await until(lambda: row in entered)
+        assert ((await stopped(job)).outcome, after) == (Outcome.CANCELLED, [(7,), (8,)])
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+async def test_a_fork_inherits_no_query_and_no_lock_of_another_thread(executor, db):
+    entered, release = Flag(), Flag()
+
+    def hold():
+        with duckdb_queries._lock:
+            entered.set() or release.hold()
+
+    db.create_function("hold", 0, hold)
+    job = submit(executor, patient(lambda: db.execute("select hold()").fetchall()))
+    await entered
+    if (pid := os.fork()) == 0:
+        # Its new threads get the ids of the lost ones, and their queries would not be followed.
+        os._exit(bool(queries._in_use) + 2 * (not duckdb_queries._lock.acquire(blocking=False)))
+    release.set()
+    await ended(job)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 0

@@ -5,6 +5,7 @@ wrapper may stand between the two. Instead a thread is noted when it looks a met
 """
 
 import contextlib
+import os
 import threading
 import types
 from collections.abc import Callable
@@ -80,3 +81,12 @@ def _note_use(connection: object) -> None:
         _last_user[connection], thread.on_stop = ref(use), use
     if thread.interrupt.pending:
         deadlines().call_later(0, use)
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)  # A thread that is gone may hold it.

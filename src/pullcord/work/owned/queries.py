@@ -1,7 +1,9 @@
 """Queries that a stop ends where they run, through the driver's own cancel."""
 
+import contextlib
 import functools
 import gc
+import os
 import re
 import sys
 import threading
@@ -23,6 +25,8 @@ _WRITES = re.compile(r"\b(insert|update|delete|replace|create|drop|alter)\b", re
 
 _in_use: dict[int, tuple[object, OwnedThread | None]] = {}
 """By thread, the connection that it is running a query on."""
+_cancelling: dict[threading.Lock, object] = {}
+"""Each cancel that is under way, with its connection. It holds the lock until it is over."""
 _began_transaction: dict[int, "ref[Scope]"] = {}
 """By the id of a SQLite connection, the call that opened its transaction."""
 
@@ -51,22 +55,23 @@ def wrap_psycopg(wait: _Call) -> _Call:
 
 
 def wrap_psycopg2(method: _Call) -> _Call:
-    def cancel(connection: Any) -> bool:
-        if alone := _only_stopped_work_uses(connection):
-            connection.cancel()
-        return alone
-
     def stopping_method(cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
         connection, thread, me = cursor.connection, running.thread, threading.get_ident()
-        _in_use[me] = connection, thread
+        outer, _in_use[me] = _in_use.get(me), (connection, thread)
         try:
+            if _cancelling:
+                _await_cancels(connection)
             if thread is None:
                 return method(cursor, *args, **kwargs)
             thread.check()
             run = functools.partial(method, cursor, *args, **kwargs)
-            return _query(thread, "psycopg2", run, functools.partial(cancel, connection))
+            cancel = functools.partial(_cancel_if_alone, connection, connection.cancel)
+            return _query(thread, "psycopg2", run, cancel)
         finally:
-            _in_use.pop(me, None)
+            if outer is None:
+                _in_use.pop(me, None)
+            else:  # This is inside a function that another query is calling.
+                _in_use[me] = outer
 
     return stopping_method
 
@@ -78,6 +83,8 @@ def wrap_sqlite(method: _Call) -> _Call:
             return method(subject, *args, **kwargs)
         _in_use[me] = connection, thread
         try:
+            if _cancelling:
+                _await_cancels(connection)
             if _began_transaction and not connection.in_transaction:
                 _began_transaction.pop(id(connection), None)
             if thread is None:
@@ -89,12 +96,12 @@ def wrap_sqlite(method: _Call) -> _Call:
             run = functools.partial(method, subject, *args, **kwargs)
             interrupt = functools.partial(_interrupt_sqlite, connection, thread, args[:1])
             try:
-                return _query(thread, "sqlite3", run, interrupt)
+                return _query(thread, "sqlite3", run, interrupt, subject)
             finally:
                 if not connection.in_transaction:
                     _began_transaction.pop(id(connection), None)
         finally:
-            del _in_use[me]
+            _in_use.pop(me, None)
 
     return stopping_method
 
@@ -112,19 +119,33 @@ def _interrupt_sqlite(connection: Any, thread: OwnedThread, statement: tuple[obj
         any(type(part).__name__ == "Statement" for part in gc.get_referents(cursor))
         for cursor in cursors
     )
-    if open_cursors > 1 or not _only_stopped_work_uses(connection):
-        return False
-    connection.interrupt()
-    return True
+    return open_cursors <= 1 and _cancel_if_alone(connection, connection.interrupt)
 
 
-def _only_stopped_work_uses(connection: object) -> bool:
+def _cancel_if_alone(connection: object, cancel: Callable[[], object]) -> bool:
     """Threads queue up inside these drivers, where a cancel could hit another's query."""
-    users = [thread for used, thread in _in_use.copy().values() if used is connection]
-    return all(user and user.interrupt.pending for user in users)
+    (under_way := threading.Lock()).acquire()
+    # Noted before the users are read, so either this sees a newcomer or the newcomer waits.
+    _cancelling[under_way] = connection
+    try:
+        users = [thread for used, thread in _in_use.copy().values() if used is connection]
+        if alone := all(user and user.interrupt.pending for user in users):
+            cancel()
+        return alone
+    finally:
+        del _cancelling[under_way]
+        under_way.release()
 
 
-def _query(thread: OwnedThread, driver: str, run: Callable[[], Any], cancel: _Call) -> Any:
+def _await_cancels(connection: object) -> None:
+    for under_way, cancelled in _cancelling.copy().items():
+        if cancelled is connection and under_way.acquire(timeout=_CANCEL_TIMEOUT_S):
+            under_way.release()
+
+
+def _query(
+    thread: OwnedThread, driver: str, run: Callable[[], Any], cancel: _Call, subject: object = None
+) -> Any:
     embedded, thread.query = driver == "sqlite3", driver
     try:
         value, error, cancelled = thread.call_abortable(
@@ -136,14 +157,21 @@ def _query(thread: OwnedThread, driver: str, run: Callable[[], Any], cancel: _Ca
         thread.query = None
     if cancelled:
         thread.scope.note_ended(WorkKind.QUERY, driver)
-        if embedded and (close := getattr(value, "close", None)):
-            close()  # The interrupt lasts for as long as a statement is open.
+        if embedded and error is None:
+            _end_statement(subject if hasattr(subject, "fetchone") else value)
         # SQLAlchemy closes a connection on `Cancelled`, and a database in memory would go with it.
         if error is None or not embedded or not _under_sqlalchemy():
             raise thread.interrupt.cancelled()
     if error is not None:
         raise error
     return value
+
+
+def _end_statement(cursor: Any) -> None:
+    """An interrupt that came too late for a statement fails every query while that is open."""
+    sqlite3 = sys.modules["sqlite3"]
+    with contextlib.suppress(sqlite3.Error):  # It has been closed.
+        sqlite3.Cursor.execute(cursor, "")  # Unlike a close, this leaves it usable for cleanup.
 
 
 def _checking(steps: Generator[Any, Any, Any], thread: OwnedThread) -> Generator[Any, Any, Any]:
@@ -163,3 +191,13 @@ def _under_sqlalchemy() -> bool:
     while frame.f_globals is globals():
         frame = frame.f_back
     return str(frame.f_globals.get("__name__")).startswith("sqlalchemy.")
+
+
+def _forget_in_child() -> None:
+    """The other threads are gone, and new ones get their ids."""
+    _in_use.clear()
+    _cancelling.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)
