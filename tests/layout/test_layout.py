@@ -22,7 +22,7 @@ PRIVATE_API = {
     ),
     "pullcord.work.interrupt.settrace": "_handle_exitstatus",
     "pullcord.work.owned.pools": (
-        "_cache _done_callbacks _job _pool _state _threads _worker_handler"
+        "_broken _cache _done_callbacks _job _pool _processes _state _threads _worker_handler"
     ),
     "pullcord.work.owned.queue_readers": "_callbacks _done_callbacks",
     "pullcord.work.owned.conditions": "_waiters",

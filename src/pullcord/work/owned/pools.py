@@ -4,7 +4,7 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import BrokenExecutor, CancelledError, Future
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -145,12 +145,13 @@ def wrap_thread_submit(submit: _Call) -> _Call:
 def wrap_process_submit(install: Callable[[], None], submit: _Call) -> _Call:
     """`install` puts the wrappers in place in a worker."""
 
-    def owned_submit(pool: object, function: _Call, /, *args: Any, **kwargs: Any) -> Any:
+    def owned_submit(pool: Any, function: _Call, /, *args: Any, **kwargs: Any) -> Any:
         if (source := current_origin()) is None:
             return submit(pool, function, *args, **kwargs)
         remote = RemoteItems(source, function, spared=_is_spared(source, function))
         if not source.scope.add(remote):
             return submit(pool, function, *args, **kwargs)
+        workers = pool._processes  # The pool drops this when it is shut down.
         try:
             with unowned():  # The pool may start its workers now.
                 future = submit(pool, remote.item(function, install), *args, **kwargs)
@@ -158,7 +159,8 @@ def wrap_process_submit(install: Callable[[], None], submit: _Call) -> _Call:
             source.scope.remove(remote)
             raise
         _items[future] = source.scope
-        remote.follow(future.done, cancel=functools.partial(_cancel, future))
+        is_over = functools.partial(_has_left_its_worker, future, pool, workers)
+        remote.follow(is_over, cancel=functools.partial(_cancel, future))
         future.add_done_callback(remote.look)
         return future
 
@@ -279,6 +281,16 @@ def _is_spared(source: Origin, function: _Call) -> bool:
 
 def _uses_threads(pool: object) -> bool:
     return any(kind.__name__ == "ThreadPool" for kind in type(pool).__mro__)
+
+
+def _has_left_its_worker(future: Future[Any], pool: object, workers: dict[int, Any]) -> bool:
+    """A broken pool fails all its futures first. Then it sends TERM, which a worker may survive."""
+    if not future.done():
+        return False
+    if future.cancelled() or not getattr(pool, "_broken", False):
+        return True
+    was_failed = isinstance(future.exception(), BrokenExecutor)
+    return not (was_failed and any(each.is_alive() for each in workers.copy().values()))
 
 
 def _is_over(pool: Any, job: int) -> bool:

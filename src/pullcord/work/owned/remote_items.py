@@ -3,12 +3,14 @@
 The worker runs each item in a scope of its own. The two sides speak through the names of empty
 folders, which can be made and tested without a file descriptor or a thread in the runtime:
 `PREFIX.stop` asks for a stop, and `PREFIX.left/PID` says that an item left work in that worker.
+`PREFIX.unseen` says that an item handed over work that its scope could not follow.
 """
 
 import contextlib
 import functools
 import os
 import secrets
+import sys
 import tempfile
 import threading
 import time
@@ -19,6 +21,7 @@ from typing import Any
 
 from pullcord.core.outcomes import StopReason, WorkKind
 from pullcord.work.cancel import CancelSignal
+from pullcord.work.clock import deadlines
 from pullcord.work.interrupt.own_code import OwnCode
 from pullcord.work.owned.origins import Origin, name_of, unowned
 from pullcord.work.owned.owned_thread import OwnedThread
@@ -28,6 +31,7 @@ from pullcord.work.reserves import with_spare_descriptors
 
 _POLL_S = 0.005
 _SLOW_POLL_S = 0.1
+_UNSEEN = "work that it handed over in a pool's worker process"
 
 
 class Batch(Member):
@@ -84,11 +88,14 @@ class RemoteItems(Batch):
         if not self._has_ended():
             self.scope.touch()
             os.makedirs(f"{self._prefix}.stop", 0o700, exist_ok=True)
+            self.has_ended()  # If it ended meanwhile, nobody else would remove the folder.
 
     def has_ended(self) -> bool:
         if not self._has_ended():
             return False
-        for suffix in (".stop", ".left"):
+        if os.path.isdir(f"{self._prefix}.unseen"):
+            self.scope.unseen = _UNSEEN
+        for suffix in (".stop", ".left", ".unseen"):
             with contextlib.suppress(OSError):
                 os.rmdir(self._prefix + suffix)
         return True
@@ -103,7 +110,7 @@ class RemoteItems(Batch):
             return True
         try:
             for entry in with_spare_descriptors(lambda: os.listdir(left)):
-                if read_process(int(entry.partition("-")[0])) is not None:
+                if _is_running(int(entry.partition("-")[0])):
                     return False
                 os.rmdir(os.path.join(left, entry))  # Its worker has died.
         except OSError:
@@ -124,7 +131,7 @@ class _Item:
     grace_s: float
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if os.path.isdir(f"{self.prefix}.stop"):
+        if os.path.isdir(f"{self.prefix}.stop") or _has_died(self.runtime):
             raise CancelledError
         self.install()
         own = OwnCode(self.function)
@@ -150,15 +157,26 @@ class _Item:
         settled = threading.Lock()
         settled.acquire()
 
+        def report(then: Callable[[], object]) -> None:
+            try:
+                if scope.unseen:
+                    os.makedirs(f"{self.prefix}.unseen", 0o700, exist_ok=True)
+            except OSError:  # Without that note, the runtime must not hear of the end.
+                deadlines().call_later(_SLOW_POLL_S, functools.partial(report, then))
+            else:
+                then()
+
         def leave_running() -> None:
             entry = f"{self.prefix}.left/{os.getpid()}-{id(scope)}"
             try:
                 os.makedirs(entry, 0o700)
-                scope.wind_up(lambda: os.rmdir(entry))
-            finally:
-                settled.release()
+            except OSError:  # Then only the item's own lasting can tell of it.
+                scope.wind_up(lambda: report(settled.release))
+            else:
+                scope.wind_up(lambda: report(lambda: os.rmdir(entry)))
+                report(settled.release)
 
-        scope.wind_up(settled.release, leave_running)
+        scope.wind_up(lambda: report(settled.release), leave_running)
         settled.acquire()  # After a stop this may last; the call is then listed as abandoned.
 
 
@@ -203,6 +221,14 @@ def _watcher(pid: int) -> _Watcher:
 @functools.cache
 def _this_process(pid: int) -> Process | None:
     return with_spare_descriptors(lambda: read_process(pid))
+
+
+def _is_running(pid: int) -> bool:
+    if sys.platform == "linux":
+        return read_process(pid) is not None
+    import psutil
+
+    return psutil.pid_exists(pid)
 
 
 def _has_died(process: Process | None) -> bool:
