@@ -24,8 +24,9 @@ from pullcord.core.outcomes import (
 )
 from pullcord.work.cancel import CancelSignal
 from pullcord.work.clock import Clock, Timer, deadlines
+from pullcord.work.jobs.announcement import Announcement
 from pullcord.work.jobs.loop_clock import LoopClock
-from pullcord.work.waiting import call_on, running_future
+from pullcord.work.waiting import call_on
 
 # After the grace, this long to see a kill or an interrupt take effect. The rest of the half
 # second that a stop may take beyond the grace is left for storing the outcome.
@@ -157,8 +158,8 @@ class Job:
         self.executor = executor
         self.loop = loop
         self.signal = CancelSignal()
-        self.verdict: Future[Verdict] = running_future()
-        self.ended: Future[Verdict] = running_future()
+        self._verdict: Announcement[Verdict] = Announcement()
+        self._end: Announcement[Verdict] = Announcement()
         self.started = False
         self.before_late_start: Callable[[], object] | None = None
         """Called if it had to wait for a slot, on getting one. It may stop the job."""
@@ -166,7 +167,7 @@ class Job:
         self._timers: list[Timer] = []
         # Lock order: `_control`, the worker's own locks, then `_state` or the executor's lock.
         # `_control` keeps `start` and `stop` in sequence. `finish` never takes it, so a worker
-        # may call that from anywhere. The futures are never resolved under `_state`.
+        # may call that from anywhere. Nothing is announced under `_state`.
         self._control = threading.RLock()
         self._state = threading.Lock()
         self._ending: Ending | None = None
@@ -182,11 +183,19 @@ class Job:
         """Its real ending. That is known before its slot is freed, and `ended` only after."""
         return self._final
 
+    @property
+    def verdict(self) -> Future[Verdict]:
+        return self._verdict.future
+
+    @property
+    def ended(self) -> Future[Verdict]:
+        return self._end.future
+
     def on_verdict(self, listener: Callable[[Verdict], object]) -> None:
-        self.verdict.add_done_callback(lambda done: listener(done.result()))
+        self._verdict.listen(listener)
 
     def on_end(self, listener: Callable[[Verdict], object]) -> None:
-        self.ended.add_done_callback(lambda done: listener(done.result()))
+        self._end.listen(listener)
 
     def stop(self, reason: StopReason, *, grace: bool = True) -> None:
         """Signal the work, then stop it as its kind allows. From any thread; never blocks.
@@ -258,12 +267,9 @@ class Job:
         if verdict.leftover is not None:
             verdict.leftover.begin()
         self.executor.retire(self, verdict, was_abandoned=was_abandoned)
-        resolved = _resolved(verdict)
         if not was_abandoned:
-            self.verdict.set_result(verdict)
-            self.verdict = resolved
-        self.ended.set_result(verdict)
-        self.ended = resolved
+            self._verdict.make(verdict)
+        self._end.make(verdict)
 
     def _follow(self, ending: Ending) -> "Job | None":
         if ending.leftover is None:
@@ -302,8 +308,7 @@ class Job:
             self.executor.note_abandoned(self)
             stuck = self.order.worker.stuck()
         finally:
-            self.verdict.set_result(verdict := Verdict(Outcome.ABANDONED, stuck))
-            self.verdict = _resolved(verdict)
+            self._verdict.make(Verdict(Outcome.ABANDONED, stuck))
             with self._state:
                 self._announcing = False
                 final = self._final
@@ -316,13 +321,6 @@ class Job:
         with self._state:
             if not self._final:
                 self._timers.append(clock.call_later(delay_s, callback))
-
-
-def _resolved(verdict: Verdict) -> Future[Verdict]:
-    """What replaces a future that is done, whose callbacks would hold the job in a cycle."""
-    future: Future[Verdict] = Future()
-    future.set_result(verdict)
-    return future
 
 
 def stop_together(jobs: Iterable[Job], reason: StopReason, *, grace: bool = True) -> None:
