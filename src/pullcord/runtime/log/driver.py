@@ -10,7 +10,6 @@ import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -38,7 +37,7 @@ from pullcord.turn.fold import fold
 from pullcord.turn.machine import RUNTIME, Command, Halt, Transition
 from pullcord.turn.state import TurnState
 from pullcord.work.pacing import Pacer
-from pullcord.work.waiting import call_on, running_future, running_loop
+from pullcord.work.waiting import call_on, running_loop
 
 _RETRY_S = 1.0
 logger = logging.getLogger("pullcord")
@@ -64,6 +63,24 @@ class Effects(Protocol):
 
     def stored(self, events: Sequence[Event]) -> None:
         """Called with each batch of stored events, in order, whoever wrote them."""
+
+
+class Write:
+    """Receives the journal's answer to one append, on any thread, and wakes the driver.
+
+    It owns that answer. A stop does not affect it.
+    """
+
+    def __init__(self, waker: Waker) -> None:
+        self._waker = waker
+        self.outcome: list[Event] | BaseException | None = None
+        """The events that got in before ours, or the error. None until the answer has come."""
+
+    def set_result(self, outcome: list[Event] | BaseException) -> None:
+        self.outcome = outcome
+        self._waker.wake_from_thread()
+
+    set_exception = set_result
 
 
 class Driver(View):
@@ -296,15 +313,13 @@ class Driver(View):
     async def append(self, plan: Transition) -> list[Event] | BaseException:
         """Write a plan's events, and return the error or any events that got in before them."""
         write = self.begin_write(plan)
-        while not write.done():
+        while write.outcome is None:
             await self.sleep(self.enforce_deadline(plan.state))
-        return write.exception() or write.result()
+        return write.outcome
 
-    def begin_write(self, plan: Transition) -> Future[list[Event]]:
+    def begin_write(self, plan: Transition) -> Write:
         """Hand a plan's events to the journal's thread. The driver is woken when it has done."""
-        write: Future[list[Event]] = running_future()
-        write.add_done_callback(lambda _: self.waker.wake_from_thread())
-        summary = summarize(plan.state)
+        write, summary = Write(self.waker), summarize(plan.state)
         self.journal.append(
             self.key,
             self.epoch,

@@ -145,9 +145,9 @@ class LeasedDriver(Driver):
         began = time.monotonic()
         while not self._gave_up:
             write = self.begin_write(plan)
-            while not write.done() and not (self.leaving and self.outage):
+            while write.outcome is None and not (self.leaving and self.outage):
                 await self.sleep(self.enforce_deadline(plan.state))
-            outcome = (write.exception() or write.result()) if write.done() else None
+            outcome = write.outcome
             if isinstance(outcome, Unreachable):
                 self.outage = outcome
             elif outcome is not None:
