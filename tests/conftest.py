@@ -1,5 +1,6 @@
 import gc
 import logging
+import os
 import signal
 import subprocess
 
@@ -36,6 +37,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure():
+    # Without bytecode, each interpreter that a test starts would compile all that it imports.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # Run with `&` or nohup, the suite inherits these as ignored, and so would every program that
     # a test starts and then signals.
     for name, handler in [("SIGINT", signal.default_int_handler), ("SIGHUP", signal.SIG_DFL)]:

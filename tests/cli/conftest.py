@@ -1,5 +1,4 @@
 import contextlib
-import os
 
 import pytest
 
@@ -8,10 +7,7 @@ from tests.cli.support import Running
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, pytestconfig, monkeypatch):
-    if os.environ.get("PYTHONDONTWRITEBYTECODE"):  # Or each command compiles all that it imports.
-        monkeypatch.delenv("PYTHONDONTWRITEBYTECODE")
-        monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(pytestconfig.rootpath / ".pytest_cache/pyc"))
+def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("PYTHONUTF8", "1")

@@ -1,5 +1,4 @@
 import shutil
-import sys
 
 import pytest
 
@@ -34,11 +33,3 @@ def brisk(monkeypatch):
     ):
         monkeypatch.setattr(f"pullcord.steward.{name}", 0.04)
     monkeypatch.setattr("pullcord.steward.engine.child.GRACE_S", 0.1)
-
-
-@pytest.fixture(autouse=True)
-def compiled_once(tmp_path_factory, monkeypatch):
-    """Where bytecode is not kept, compiling is most of what each command costs."""
-    if sys.dont_write_bytecode:
-        monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-        monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))

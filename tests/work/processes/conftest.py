@@ -10,13 +10,6 @@ async def host():
         yield host
 
 
-@pytest.fixture(autouse=True)
-def bytecode_for_children(tmp_path_factory, monkeypatch):
-    """Compiling its imports would be most of the time that each new interpreter takes."""
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
-
-
 @pytest.fixture
 def reserved():
     """What a stop needs is the whole process's, so a count of leaks is taken with it in place."""
