@@ -25,7 +25,7 @@ from pullcord.work.waiting import running_future
 _T = TypeVar("_T")
 
 POLL_S = 0.01
-DOZE_AFTER_S = 0.25
+DOZE_AFTER_S = 0.05
 """With nothing to write for this long, the thread stops polling and waits to be woken."""
 DOZE_S = 1.0
 """It still polls this often, in case the file system announces no writes."""
