@@ -7,7 +7,7 @@ READY := .venv/.ready
 # The tests start hundreds of interpreters. Without bytecode, each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: simulate crash demo test lint format
+.PHONY: simulate crash demo test test-full lint format
 
 demo: $(READY)
 	@$(BIN)/pullcord demo
@@ -17,7 +17,12 @@ demo: $(READY)
 chat: $(READY)
 	@$(BIN)/pullcord chat --or-local
 
+# Three workers keep two cores busy, since tests also wait.
 test: $(READY)
+	$(BIN)/pytest -q -n 3 --quick
+
+# With the tests marked `slow`. CI runs it beside other checks.
+test-full: $(READY)
 	$(BIN)/pytest -q -n 2
 
 SEEDS ?= 100000
@@ -74,7 +79,7 @@ NEWEST := .tools/python3.14/bin/python
 .PHONY: test-real test-newest-python test-all-pythons
 
 test-real: $(READY) $(LLAMA) $(WEIGHTS)
-	$(BIN)/pytest -q -m real
+	$(BIN)/pytest -q -m real tests/real
 
 # Threads are interrupted by one mechanism on 3.11 and by another from 3.12 on.
 test-newest-python: $(NEWEST) | $(UV)
@@ -146,7 +151,7 @@ pin-peers: | $(UV)
 .PHONY: test-install docs
 
 test-install: $(READY)
-	$(BIN)/pytest -q -m install
+	$(BIN)/pytest -q -m install tests/install tests/tools/test_plugins.py
 
 # The examples of the released commit, from git's history, on today's code. CI runs those that
 # start no interpreter, and the README's.
@@ -161,7 +166,7 @@ test-released-short: $(READY)
 
 # The examples on gunicorn, Celery and a Jupyter kernel, the batch, and both type checkers.
 test-apps: $(READY)
-	$(BIN)/pytest -q -n 3 -m apps tests/apps
+	$(BIN)/pytest -q -n 3 -m apps tests/apps tests/core/ledger
 
 # These libraries are large and start threads of their own, so the other tests run without them.
 .PHONY: test-data

@@ -15,6 +15,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--postgres", action="store_true", help="Give the tests their journal in PostgreSQL."
     )
+    parser.addoption("--quick", action="store_true", help="Leave out the tests marked slow.")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -32,8 +33,9 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--postgres"):
-        items[:] = [item for item in items if not item.get_closest_marker("sqlite")]
+    for option, marker in [("--postgres", "sqlite"), ("--quick", "slow")]:
+        if config.getoption(option):
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 def pytest_configure():

@@ -26,6 +26,7 @@ def without_ids(text):
     return re.sub(r"_[0-9a-f]{16}|\[\d+\]", "", text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "printed"), blocks(fragments=False))
 def test_an_example_runs_and_prints_what_follows_it(code, printed, tmp_path):
     (tmp_path / "example.py").write_text(code)

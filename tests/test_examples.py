@@ -15,6 +15,7 @@ import pytest
 from pullcord.testing import Call, ScriptedModel
 from tests.cli.support import Transcript, alive, until
 
+pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

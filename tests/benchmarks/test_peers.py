@@ -14,6 +14,7 @@ from benchmarks.peers.startup import startup_costs
 from pullcord import Model, Runtime
 from pullcord.testing import ScriptedModel, VirtualClock
 
+pytestmark = pytest.mark.slow
 AMPLE_S = 30
 
 

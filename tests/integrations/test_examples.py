@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PRINTS = {
     "langgraph": ["lint: No problems.", "deploy: [This call was interrupted midway"],

@@ -4,6 +4,7 @@ import random
 import resource
 
 import psutil
+import pytest
 
 from pullcord.runtime.api.runtime import lifecycle_of
 from pullcord.server import create_app
@@ -15,6 +16,7 @@ STREAMS = 500
 WITH_PROCESS = 10
 
 
+@pytest.mark.slow
 async def test_500_streams_half_of_them_dropped_leave_nothing_behind(runtime, tmp_path):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 8192) if hard > 0 else 8192, hard))

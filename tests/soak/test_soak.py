@@ -24,6 +24,7 @@ from tests.soak.users import Users
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The census reads /proc.")
 
 
+@pytest.mark.slow
 def test_a_hundred_turns_keep_the_contract_and_leak_nothing(tmp_path, pytestconfig):
     # In a process of its own, since what earlier tests have dropped would count as the soak's.
     program = (
@@ -39,6 +40,7 @@ def test_a_hundred_turns_keep_the_contract_and_leak_nothing(tmp_path, pytestconf
     assert missing < len(audit.KINDS) / 2
 
 
+@pytest.mark.slow
 async def test_planted_faults_are_found(tmp_path, monkeypatch):
     kept, over, start = [], threading.Event(), Runtime.start
     release, released = Admission.release, itertools.count()

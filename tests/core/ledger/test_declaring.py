@@ -29,6 +29,7 @@ def test_an_undeclared_event_fails_at_import(source):
         exec(source, scope)
 
 
+@pytest.mark.apps
 def test_an_undeclared_event_fails_under_mypy(tmp_path):
     (tmp_path / "app.py").write_text("".join([IMPORT, GOOD, *BAD]))
     command = [sys.executable, "-m", "mypy", str(tmp_path / "app.py")]

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from pullcord.models.providers.providers import PROVIDERS
 from pullcord.testing.wires.registry import WIRES
 from tests.models.dialects import parity
@@ -15,6 +17,7 @@ def test_every_provider_has_a_row_on_every_axis():
             assert claim.witness or (axis == "quota" and PROVIDERS[provider].local)
 
 
+@pytest.mark.slow
 def test_pytest_still_collects_every_witness():
     rows = parity.MATRIX.items()
     witnesses = {c.test_id(provider) for provider, row in rows for c in row.values()} - {None}

@@ -3,10 +3,12 @@ import subprocess
 import sys
 
 import httpx2
+import pytest
 
 from tests.server.support import Process
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(tmp_path, stage):
     (tmp_path / "pullcord.toml").write_text("[steward]\nenabled = false\n")
     # Real names and ids, so that requests get past the look-ups.

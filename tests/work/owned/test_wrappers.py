@@ -98,6 +98,7 @@ def run(tmp_path, *parts):
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["prove()", ""], ids=["Pullcord first", "Pullcord second"])
 @pytest.mark.parametrize("other", OTHERS)
 def test_stops_work_beside(tmp_path, other, first):
