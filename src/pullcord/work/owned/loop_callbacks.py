@@ -230,7 +230,11 @@ def wrap_threadsafe(call_soon: _Call) -> _Call:
         source = None
         if context is None and (parent := owner()) is not None and _may_start_work(callback):
             is_by_python = package_of(sys._getframe(1).f_code.co_filename) == NEVER_OWN
-            source = None if is_by_python else origin(parent)
+            # The loop's hook for a dropped async generator asks for a task that closes it.
+            is_closing = bool(args) and type(args[0]).__name__ == "async_generator_athrow"
+            source = None if is_by_python and not is_closing else origin(parent)
+            if source is not None and is_closing:
+                source = source._replace(cleanup=True)
         if source is None or source.by_service or source.passed_through(*libraries.NO_JOBS):
             return call_soon(loop, callback, *args, context=context)
         if not source.scope.add(handover := _Handover(source, loop, callback)):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -64,6 +65,7 @@ class OwnedTask(Member):
         if (task := self._task) is not None:
             if self._cancelled_by_the_stop():
                 self.scope.touch()
+                _as(self, lambda: _drop_frames(task))
             member_tasks.pop(task, None)
         self._task = self._thread = self.parent = self.coroutine = None
         self.scope.remove(self)
@@ -273,6 +275,13 @@ def _as(member: Member | None, create: Callable[[], Any]) -> Any:
         return create()
     finally:
         current_member.reset(token)
+
+
+def _drop_frames(task: asyncio.Task[Any]) -> None:
+    """Free a cancelled task's variables, so that the generators among them are closed now."""
+    for each in gc.get_referents(task):  # To ask for its error would take that from the task.
+        if isinstance(each, asyncio.CancelledError):
+            each.__traceback__ = None
 
 
 def has_callback(future: object, *functions: str) -> bool:
