@@ -63,6 +63,7 @@ class Storage:
             epoch=self.epoch,
             summary=self.summary,
             status=self.summary.status,
+            owner=None,
             survivor=None,
             orphaned=orphaned,
             ownerless=orphaned,

@@ -24,6 +24,7 @@ from pullcord import (
     tool,
     tools_for,
 )
+from pullcord.runtime.control.turn import handle_of
 from pullcord.runtime.single import Caller
 from pullcord.runtime.undo import plan
 from pullcord.testing import Call, Drop, Hold, HttpError, Search
@@ -137,6 +138,23 @@ async def test_nothing_is_undone_while_a_survivor_runs(runtime, script, blocker)
     await eventually(ended)
     assert (await runtime.undo(turn.id)).complete
     assert [call.text for call in undone] == ["late value", "ticket for A"]
+
+
+async def test_a_call_that_outlasts_its_failed_driver_is_not_called_undone(
+    runtime, script, blocker, monkeypatch
+):
+    agent = Agent(script(Call("stuck")).model, tools=[blocker.tool(undo=lambda call: None)])
+    turn = await runtime.start(agent, "Go")
+    await blocker.entered()
+    monkeypatch.setattr(handle_of(turn).run.driver, "_checked", lambda plan: 1 / 0)
+    await turn.steer("Wake the driver")
+
+    async def orphaned():
+        return [work for work in await runtime.work() if work.status == "orphaned"]
+
+    await eventually(orphaned)
+    report = await runtime.undo(turn.id)
+    assert (report.complete, listed(report)) == (False, [("stuck", "unknown")])
 
 
 async def test_a_turn_that_still_has_a_thread_running_is_not_undone(runtime, script, blocker):

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from pullcord.core import media
+from pullcord.core import ids, media
 from pullcord.core.codec import encode_event
 from pullcord.core.errors import OwnerReplaced
 from pullcord.core.events import Event, StopRequested, WorkDetached, WorkSettled
@@ -330,6 +330,13 @@ class Store:
         for each in steps.corrected(Owner(*row) for row in rows).values():
             if each.lease_until < long_ago:
                 self.release_lease(each)
+
+    def add_lapsed(self, like: Owner) -> str:
+        """Add an owner that is the same process but has no lease, and return its id."""
+        id = ids.new_id("owner")
+        values = id, like.host, like.machine, like.pid, like.birth
+        self.db.execute("INSERT INTO owners VALUES (?, ?, ?, ?, ?, 0)", values)
+        return id
 
     def release_lease(self, owner: Owner) -> None:
         self.db.execute("DELETE FROM owners WHERE id = ?", (owner.id,))

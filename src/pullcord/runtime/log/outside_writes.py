@@ -177,13 +177,17 @@ def leave_suspended(store: Store, row: TurnRow) -> None:
         child.ownerless or child.released or not child.summary.active
         for child in store.descendants(row)
     ):
-        disown(store, row.key, row.epoch)
+        disown(store, row.key, row.epoch, work_has_ended=True)
 
 
-def disown(store: Store, key: int, epoch: int) -> None:
-    """Leave a turn with no owner, unless another has already taken it over."""
+def disown(store: Store, key: int, epoch: int, *, work_has_ended: bool = False) -> None:
+    """Make a turn an orphan, unless another owner has already taken it over.
+
+    Work that may still run is left in the name of its process, so that a takeover records that.
+    """
     if (row := store.turn(key)) and row.epoch == epoch:
-        store.take_over(key, None)
+        survivor = None if work_has_ended else row.owner
+        store.take_over(key, store.add_lapsed(survivor) if survivor else None)
 
 
 def _fact_of(store: Store, row: TurnRow, state: TurnState, call: CallState) -> Event | None:
