@@ -152,7 +152,7 @@ async def test_ordinary_upkeep_is_no_fault(path, agent, gate, effects):
 async def test_checkpoints_that_race_the_check_are_no_fault(path):
     def write(store):
         store.db.execute("PRAGMA wal_autocheckpoint = 1")
-        store.renew(busy.owner, 60)
+        store.leases.renew(busy.owner, 60)
 
     async with Runtime(path) as one, Runtime(path) as other:
         busy, reading = await hosting.journal_of(one), await hosting.journal_of(other)

@@ -16,7 +16,7 @@ async def test_the_calls_of_a_worker_that_has_gone_are_not_listed_as_running(oth
     def dispatch_and_lose_the_lease(store):
         (row,) = store.active(None)
         store.dispatched.add(Ticket(row.key, "ticket", "queue", 0, Terms()))
-        store.renew(row.owner, -3600)
+        store.leases.renew(row.owner, -3600)
 
     with ScriptedModel([Call("wait")]) as scripted:
         async with Runtime(lease=3600) as worker:  # So that it does not renew meanwhile.

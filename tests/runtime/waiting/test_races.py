@@ -36,7 +36,7 @@ async def test_its_own_lapsed_lease_does_not_make_a_kept_turn_look_orphaned(scri
         turn = await runtime.start(shop.agent(script(REFUND, "Done.")), "go")
         await released(runtime, turn)
         journal = journal_of(runtime)
-        await journal.write(lambda store: store.renew(journal.owner, -1))  # The machine has slept.
+        await journal.write(lambda s: s.leases.renew(journal.owner, -1))  # The machine has slept.
         reader = turn.events(after=len(await runtime.log(turn.id)))
         await turn.steer("Hurry.")
         assert isinstance(await anext(reader), ev.InputQueued)

@@ -113,14 +113,14 @@ class SteppedJournal(Journal):
         return await asyncio.wrap_future(future)
 
     def hold_lease(self, store, abandoned):
-        store.renew(self.owner, FOR_EVER_S)
+        store.leases.renew(self.owner, FOR_EVER_S)
         self.holds_lease = True
         if self.lease is not None:
             self.lease.renewed(self._world.now)
 
     def close(self):
         if not self.closed:
-            last = (lambda store: store.release_lease(self.owner), self._finished, FOR_EVER_S)
+            last = (lambda store: store.leases.release(self.owner), self._finished, FOR_EVER_S)
             self.writes.append(last)
             self.closed = True
         return self._finished

@@ -11,8 +11,8 @@ from pullcord.journal.lease import Lease
 from pullcord.journal.postgres.pool import RETRY_S, Pool
 from pullcord.journal.postgres.session import Session
 from pullcord.journal.postgres.store import NOW
+from pullcord.journal.tables.leases import FORGET_OWNERS_AFTER_S, HAS_NO_WORK
 from pullcord.journal.tables.owners import Owner
-from pullcord.journal.tables.store import FORGET_OWNERS_AFTER_S, HAS_NO_WORK
 
 _FORGET = f"""
     DELETE FROM owners WHERE lease_until < {NOW} - {FORGET_OWNERS_AFTER_S} AND {HAS_NO_WORK};

@@ -65,7 +65,7 @@ class SqliteJournal(Journal):
         return await asyncio.wrap_future(self._readers.submit(self._read, action))
 
     def hold_lease(self, store: Store, abandoned: Callable[[], bool]) -> None:
-        store.renew(self.owner, self._lease_s)
+        store.leases.renew(self.owner, self._lease_s)
         self._renewal.hold(abandoned)
 
     def send(self, topic: str, text: str) -> None:
@@ -147,7 +147,7 @@ class SqliteJournal(Journal):
             now = time.monotonic()
             doze_at = now + DOZE_AFTER_S if batch else doze_at
             if self._renewal.take_due(now):
-                batch.append((lambda s: s.renew(self.owner, self._lease_s), self._renewal))
+                batch.append((lambda s: s.leases.renew(self.owner, self._lease_s), self._renewal))
             # Before the last look at the file, so that whatever that misses ends the doze.
             dozing = not batch and now >= doze_at and self._prepare_to_doze()
             if batch and writer.commit(batch) and poller.is_up_to_date(writer.version):
@@ -165,7 +165,7 @@ class SqliteJournal(Journal):
         if not writer.is_locked_out:
             self._notices.flush(closing=True)
         if self._renewal.is_held and not writer.is_locked_out:
-            writer.commit([(lambda store: store.release_lease(self.owner), running_future())])
+            writer.commit([(lambda store: store.leases.release(self.owner), running_future())])
 
     def _wait_s(self, *, dozing: bool) -> float:
         """How long to wait for a write before looking for other processes' writes."""

@@ -1,4 +1,4 @@
-"""The journal's queries and updates, as used inside one transaction."""
+"""The queries on turns and their events, and the way to each other table, in one transaction."""
 
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from pullcord.core import ids, media
+from pullcord.core import media
 from pullcord.core.codec import encode_event
 from pullcord.core.errors import OwnerReplaced
-from pullcord.core.events import Event, StopRequested, WorkDetached, WorkSettled
-from pullcord.core.outcomes import Outcome, WorkKind
+from pullcord.core.events import Event, WorkDetached, WorkSettled
+from pullcord.core.outcomes import WorkKind
 from pullcord.core.summary import Sample, Summary
 from pullcord.journal.tables.allowed import AllowedTools
 from pullcord.journal.tables.catalog import Catalog, Cursor
@@ -18,8 +18,11 @@ from pullcord.journal.tables.checkpoints import Checkpoints, changes_the_past
 from pullcord.journal.tables.clock_steps import ClockSteps
 from pullcord.journal.tables.copies import Copies
 from pullcord.journal.tables.dispatched import DispatchedTurns
+from pullcord.journal.tables.early_stops import EarlyStops
 from pullcord.journal.tables.history import ALL_KEYS, History, KeyRange
 from pullcord.journal.tables.keys import Keys
+from pullcord.journal.tables.late_endings import LateEndings
+from pullcord.journal.tables.leases import Leases
 from pullcord.journal.tables.media import Media
 from pullcord.journal.tables.owners import Owner
 from pullcord.journal.tables.relayed import Relayed
@@ -33,13 +36,6 @@ from pullcord.journal.tables.sql import Database, Rows, where
 from pullcord.journal.tables.stewards import Stewards
 from pullcord.journal.tables.uploads import Uploads
 
-FORGET_OWNERS_AFTER_S = 86_400
-HAS_NO_WORK = (
-    "NOT EXISTS (SELECT 1 FROM active a CROSS JOIN turns t"
-    " WHERE t.key = a.turn AND t.owner = owners.id"
-    " AND NOT EXISTS (SELECT 1 FROM released WHERE turn = a.turn))"
-)
-"""Only such an owner may be forgotten. Any other may be frozen, which a takeover has to record."""
 _ANY_TURN = "turns t LEFT JOIN active a ON a.turn = t.key"
 # CROSS JOIN fixes the order, so that the cost follows what is active and not what is stored.
 _ACTIVE_TURN = "active a CROSS JOIN turns t"
@@ -66,6 +62,18 @@ class Store:
     @property
     def keys(self) -> Keys:
         return Keys(self.db)
+
+    @property
+    def leases(self) -> Leases:
+        return Leases(self.db, self.now)
+
+    @property
+    def early_stops(self) -> EarlyStops:
+        return EarlyStops(self.db, self.now)
+
+    @property
+    def late_endings(self) -> LateEndings:
+        return LateEndings(self.db)
 
     @property
     def served(self) -> ServedTurns:
@@ -302,7 +310,7 @@ class Store:
             self.catalog.note_write(key, now)
         for event in events:
             if isinstance(event, WorkSettled) and event.kind is WorkKind.TOOL:
-                self._count_late_ending(key, event)
+                self.late_endings.add(key, event)
             elif isinstance(event, WorkDetached) and summary is not None and summary.active:
                 # It can follow the terminal event, which took the turn off the list.
                 self._activate(key)
@@ -312,68 +320,7 @@ class Store:
             self.appended.append((key, events))
         return []
 
-    # Owners
-
-    def renew(self, owner: Owner, lease_s: float) -> None:
-        now = self.now()
-        steps = ClockSteps(self.db, now)
-        self.db.execute(
-            "INSERT INTO owners VALUES (?, ?, ?, ?, ?, ?)"
-            " ON CONFLICT (id) DO UPDATE SET lease_until = excluded.lease_until",
-            (owner.id, owner.host, owner.machine, owner.pid, owner.birth, now + lease_s),
-        )
-        if owner.is_here:
-            steps.note_renewal(owner.id)
-        long_ago = now - FORGET_OWNERS_AFTER_S
-        query = f"SELECT * FROM owners WHERE lease_until < ? AND {HAS_NO_WORK}"
-        rows = self.db.execute(query, (long_ago,)).fetchall()
-        for each in steps.corrected(Owner(*row) for row in rows).values():
-            if each.lease_until < long_ago:
-                self.release_lease(each)
-
-    def add_lapsed(self, like: Owner) -> str:
-        """Add an owner that is the same process but has no lease, and return its id."""
-        id = ids.new_id("owner")
-        values = id, like.host, like.machine, like.pid, like.birth
-        self.db.execute("INSERT INTO owners VALUES (?, ?, ?, ?, ?, 0)", values)
-        return id
-
-    def release_lease(self, owner: Owner) -> None:
-        self.db.execute("DELETE FROM owners WHERE id = ?", (owner.id,))
-        self.db.execute("DELETE FROM owner_clocks WHERE owner = ?", (owner.id,))
-
-    # Stops that arrive before their turn
-
-    def remember_stop(self, principal: str, turn_id: str, stop: StopRequested, for_s: float) -> int:
-        """Keep the first such stop for a while. Returns how many the principal has."""
-        now = self.now()
-        self.db.execute("DELETE FROM early_stops WHERE expires_at <= ?", (now,))
-        self.db.execute(
-            "INSERT INTO early_stops VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
-            (principal, turn_id, now + for_s, encode_event(stop)[1]),
-        )
-        query = "SELECT count(*) FROM early_stops WHERE principal = ?"
-        return int(self.db.execute(query, (principal,)).fetchone()[0])
-
-    def take_early_stop(self, principal: str, turn_id: str) -> Event | None:
-        kept = "FROM early_stops WHERE principal = ? AND turn_id = ?"
-        row = self.db.execute(f"SELECT expires_at, body {kept}", (principal, turn_id)).fetchone()
-        if row is None:
-            return None
-        self.db.execute(f"DELETE {kept}", (principal, turn_id))
-        return stored_event(StopRequested.tag, row[1]) if row[0] > self.now() else None
-
-    # Counts and housekeeping
-
-    def late_endings(self, principal: str | None) -> dict[str, dict[Outcome, int]]:
-        counts: dict[str, dict[Outcome, int]] = {}
-        for tool, outcome, count in self.db.execute(
-            "SELECT tool, outcome, sum(count) FROM late_endings"
-            " WHERE principal = coalesce(?, principal) GROUP BY tool, outcome",
-            (principal,),
-        ):
-            counts.setdefault(tool, {})[Outcome(outcome)] = int(count)
-        return counts
+    # Conversations and housekeeping
 
     def conversations(
         self,
@@ -446,13 +393,6 @@ class Store:
     def _deactivate(self, key: int) -> None:
         self.db.execute("DELETE FROM active WHERE turn = ?", (key,))
         self.db.execute("DELETE FROM active_in WHERE turn = ?", (key,))
-
-    def _count_late_ending(self, key: int, event: WorkSettled) -> None:
-        self.db.execute(
-            "INSERT INTO late_endings SELECT principal, ?, ?, 1 FROM turns WHERE key = ?"
-            " ON CONFLICT (principal, tool, outcome) DO UPDATE SET count = late_endings.count + 1",
-            (event.name, event.outcome.value, key),
-        )
 
     def events_after(self, heads: Mapping[int, int]) -> Rows:
         """The rows behind `new_events`. Each database has its own query for them."""

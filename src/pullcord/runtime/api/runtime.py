@@ -374,7 +374,7 @@ class Runtime:
         services, scope = await self._ready(), scope_of(principal)
         return Stats(
             work=await listing.work(self._turns, scope),
-            late_endings=await services.journal.read(lambda store: store.late_endings(scope)),
+            late_endings=await services.journal.read(lambda s: s.late_endings.counts(scope)),
             tools=services.executor.stats(),
             plugins=services.plugins.loaded(),
             cancel_source=label(services.settings.cancel_source),

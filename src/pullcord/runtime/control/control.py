@@ -129,7 +129,7 @@ async def cancel_early(
 def keep_early_stop(
     store: Store, principal: str, name: str, stop: ev.StopRequested, for_s: float
 ) -> None:
-    if store.remember_stop(principal, name, stop, for_s) > MAX_EARLY_STOPS:
+    if store.early_stops.remember(principal, name, stop, for_s) > MAX_EARLY_STOPS:
         raise Busy(f"{MAX_EARLY_STOPS} stops are already waiting for their turns.")
 
 

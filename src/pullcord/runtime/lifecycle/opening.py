@@ -197,7 +197,7 @@ def create(
         )
     first: list[Event] = []
     stop = new.early_stop(store) if new.early_stop else None
-    if stop := store.take_early_stop(new.principal, new.id) or stop:
+    if stop := store.early_stops.take(new.principal, new.id) or stop:
         first = [stop]
     elif not (has_past and _apply_if_busy(store, new)) and owner is not None:
         first = [ev.TurnStarted()]

@@ -187,7 +187,7 @@ def disown(store: Store, key: int, epoch: int, *, work_has_ended: bool = False) 
     """
     if (row := store.turn(key)) and row.epoch == epoch:
         survivor = None if work_has_ended else row.owner
-        store.take_over(key, store.add_lapsed(survivor) if survivor else None)
+        store.take_over(key, store.leases.add_lapsed(survivor) if survivor else None)
 
 
 def _fact_of(store: Store, row: TurnRow, state: TurnState, call: CallState) -> Event | None:

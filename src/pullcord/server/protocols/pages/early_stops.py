@@ -43,9 +43,8 @@ class EarlyStops:
             names[self._name("message", self.message_id)] = ON_ITS_WAY_S
         stop = dataclasses.replace(stop, at=store.now())
         for name, for_s in names.items():
-            store.take_early_stop(
-                self.principal, name
-            )  # Or the time of an earlier one would stand.
+            # Or the time of an earlier one would stand.
+            store.early_stops.take(self.principal, name)
             control.keep_early_stop(store, self.principal, name, stop, for_s)
 
     def take(self, store: Store, asked_at: float) -> Event | None:
@@ -56,7 +55,7 @@ class EarlyStops:
             self._name("opening", self.message_id): asked_at,
             self._name("opening", None): asked_at,
         }
-        taken = [(store.take_early_stop(self.principal, name), at) for name, at in since.items()]
+        taken = [(store.early_stops.take(self.principal, name), at) for name, at in since.items()]
         return next((stop for stop, at in taken if stop and stop.at >= at), None)
 
     def _name(self, kind: str, id: str | None) -> str:
