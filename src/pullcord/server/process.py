@@ -21,6 +21,7 @@ from pullcord.server.http.replies import STALL_S
 _BACKLOG = 4096
 _WANTED_FILES = 65536
 _LAST_REPLIES_S = 3
+_SMALL_READ_BYTES, _LARGE_READ_BYTES = 2**12, 2**18
 
 
 async def serve(app: App, host: str, port: int, on_ready: Callable[[str], Awaitable[None]]) -> None:
@@ -78,6 +79,11 @@ class _Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
     def connection_made(self, transport: asyncio.Transport) -> None:
         super().connection_made(transport)
         self._expect_headers()
+        self._size_reads()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._size_reads()
 
     def on_response_complete(self) -> None:
         self._headers_due.cancel()
@@ -88,6 +94,13 @@ class _Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
     def connection_lost(self, error: Exception | None) -> None:
         self._headers_due.cancel()
         super().connection_lost(error)
+
+    def _size_reads(self) -> None:
+        """A large read of a body in tiny chunks would hold the loop for most of a second."""
+        if hasattr(self.transport, "max_size"):  # Only asyncio's selector loop has it.
+            names = dict(self.headers) if self.cycle and self.cycle.more_body else {}
+            is_plain = b"content-length" in names and b"transfer-encoding" not in names
+            self.transport.max_size = _LARGE_READ_BYTES if is_plain else _SMALL_READ_BYTES
 
     def _expect_headers(self) -> None:
         self._headers_due = self.loop.call_later(HEADERS_TIMEOUT_S, self._close_if_idle)

@@ -2,17 +2,26 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
+import threading
 
 import pydantic
 import pytest
 import uvicorn
 
 from pullcord.core.json_size import MAX_JSON_VALUES
+from pullcord.models.wire.encoder import MESSAGES_AT_ONCE
+from pullcord.models.wire.history import History
+from pullcord.runtime.requests import deltas
 from pullcord.server import create_app, process
 from pullcord.server.app import lifecycle_of
 from pullcord.server.http import guard
+from pullcord.server.protocols.ag_ui.request import RunAgentInput
+from pullcord.server.protocols.native.turns import StartTurn
+from pullcord.server.protocols.openai import history
 from pullcord.server.protocols.openai.chat import CreateCompletion
+from pullcord.server.protocols.vercel.request import ChatRequest
 from pullcord.testing import Hold
 from tests.server.served_agents import make
 from tests.server.support import WAIT_S, Endpoint, until
@@ -51,6 +60,56 @@ async def test_too_many_values_are_refused_before_the_rest_has_come(server):
         beginning = head(path, 16_000_000) + b"[" + each * (MAX_JSON_VALUES + 1)
         async with sending(server, beginning) as (reader, _):
             assert b" 413 " in await reader.readuntil(b"JSON values")
+
+
+async def test_very_long_numbers_count_as_many_values(server):
+    beginning = head(ROUTES[0], 16_000_000) + b"[" + (b"9" * 4000 + b",") * 601
+    async with sending(server, beginning) as (reader, _):
+        assert b" 413 " in await reader.readuntil(b"digits")
+
+
+async def test_a_body_in_tiny_chunks_is_read_a_little_at_a_time(server, monkeypatch):
+    sizes, receive = [], process._Connection.data_received
+
+    def measured(connection, data):
+        sizes.append(len(data))
+        receive(connection, data)
+
+    monkeypatch.setattr(process._Connection, "data_received", measured)
+    text = json.dumps({"agent": "helper", "prompt": "Go" * 1500})
+    chunks = "".join(f"1\r\n{each}\r\n" for each in text)
+    headers = "host: localhost\r\ncontent-type: application/json\r\ntransfer-encoding: chunked"
+    request = f"POST {ROUTES[0]} HTTP/1.1\r\n{headers}\r\n\r\n{chunks}0\r\n\r\n"
+    async with sending(server, request.encode()) as (reader, _):
+        await reader.readuntil(b"Done.")
+    assert max(sizes) <= 4096
+
+
+async def test_a_long_history_is_worked_on_in_steps_and_arrives_whole(
+    http, stage, runtime, monkeypatch
+):
+    threads, lengths, convert, update = [], [0], history.as_history, History.update
+
+    def converted(messages):
+        threads.append(threading.current_thread())
+        return convert(messages)
+
+    def encoded(self, messages):
+        lengths.append(len(messages))
+        update(self, messages)
+
+    monkeypatch.setattr(history, "as_history", converted)
+    monkeypatch.setattr(History, "update", encoded)
+    monkeypatch.setattr(deltas, "_MAX_TEXTS", 100)
+    monkeypatch.setattr(deltas, "_MAX_DEFLATED_BYTES", 100)
+    said = [(("user", "assistant")[n % 2], f"Message {n}") for n in range(1101)]
+    messages = [{"role": role, "content": text} for role, text in said]
+    reply = await http.post("/v1/chat/completions", json={"model": "helper", "messages": messages})
+    assert stage.said()[-len(said) :] == said
+    assert threads and threading.current_thread() not in threads
+    assert max(after - before for before, after in itertools.pairwise(lengths)) == MESSAGES_AT_ONCE
+    [kept] = await runtime.requests(reply.json()["id"])
+    assert kept.body == stage.requests[0].json
 
 
 async def test_what_is_inside_a_string_is_no_value(http):
@@ -108,6 +167,26 @@ def test_validation_stops_at_a_lists_first_bad_item(messages):
     with pytest.raises(pydantic.ValidationError) as raised:
         CreateCompletion(model="helper", messages=messages)
     assert raised.value.error_count() <= 2
+
+
+MANY = dict.fromkeys(map(str, range(1000)), 1)
+RUN = {"threadId": "c", "runId": "r", "messages": []}
+
+
+@pytest.mark.parametrize(
+    ("model", "given"),
+    [
+        (StartTurn, MANY),
+        (CreateCompletion, {"metadata": MANY}),
+        (CreateCompletion, {"stream_options": MANY}),
+        (ChatRequest, {"tools": MANY}),
+        *((RunAgentInput, {**RUN, name: [{}] * 1000}) for name in ("tools", "context", "resume")),
+    ],
+)
+def test_a_thousand_faults_do_not_make_a_thousand_errors(model, given):
+    with pytest.raises(pydantic.ValidationError) as raised:
+        model.model_validate(given)
+    assert raised.value.error_count() < 100
 
 
 async def test_a_message_may_spell_out_its_unused_fields_as_null(http):

@@ -316,9 +316,9 @@ async def test_the_default_agent_has_the_sessions_folder_and_servers(
     assert (await editor.load("session/resume"), await editor.shown()) == ({}, [])
     await make(stage.model)[0].run("Hers", runtime=runtime, principal="alice", conversation="hers")
     for id in ("hers", "nobodys"):
-        for method in ("load", "resume", "prompt", "close"):
+        for method in ("load", "resume", "prompt"):
             asked = await editor.load(f"session/{method}", sessionId=id, prompt=[])
-            assert asked["code"] == -32002
+            assert asked.get("code") == -32002, method
     for transport in ("http", "sse"):  # Each has the name that the first session's server has.
         await a_server_at_an_address(editor, stage, tmp_path / transport, transport)
     await editor.quit()
@@ -354,6 +354,7 @@ async def test_bad_messages_get_errors_and_spoil_nothing(stage, tmp_path):
             (request("session/new", cwd="here"), 7, -32602, "absolute"),
             (request("session/new", cwd="/", mcpServers=[{"name": "x"}]), 7, -32602, "command"),
             (request("session/prompt", sessionId="x", prompt=[]), 7, -32002, "not open"),
+            (request("session/close", sessionId="x"), 7, -32002, "not open"),
             (prompt(prompt="Go"), 7, -32602, "$.prompt"),
             (prompt(prompt=[]), 7, -32602, "empty"),
             (prompt(prompt=[{"type": "audio"}]), 7, -32602, "audio"),

@@ -113,6 +113,10 @@ class Attempt:
         route = self.route
         limit_s = route.first_token_timeout_s if self.stream else route.model.unary_timeout
         try:
+            while route.encoder.encode_ahead(request):
+                await asyncio.sleep(0)  # All at once, a long history would keep stops waiting.
+                if self._cut_off is not None:
+                    return self._cut_off
             url, self._headers, text = route.encode(request, stream=self.stream)
             if route.encoder.has_attachments:
                 request = route.fitter.fit(request, self._observer.record)

@@ -24,6 +24,7 @@ from pullcord.models.wire.secrets import secrets_in, without
 
 logger = logging.getLogger("pullcord")
 
+MESSAGES_AT_ONCE = 250
 _HEADERS = {"content-type": "application/json", "user-agent": "pullcord"}
 _REFUSALS = {
     Extra.ATTACHMENTS: r"image|vision|multi.?modal|mmproj|document|pdf|\bfile\b|tool call should",
@@ -115,6 +116,17 @@ class Encoder:
         """Raise `ProviderError` if the model lacks what the tools or the newest prompt need."""
         self._check_prompt(request)
         self._make_preamble(request, ())
+
+    def encode_ahead(self, request: ModelRequest) -> bool:
+        """Encode a part of a long history that is new. False once `encode` has little left."""
+        if len(request.messages) <= MESSAGES_AT_ONCE:
+            return False
+        self._encoded = False
+        self._current_preamble(request)  # A change in it may clear what is encoded.
+        if (end := self._history.length + MESSAGES_AT_ONCE) >= len(request.messages):
+            return False
+        self._history.update(request.messages[:end])
+        return True
 
     def encode(
         self, request: ModelRequest, *, stream: bool

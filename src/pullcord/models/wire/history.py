@@ -72,6 +72,11 @@ class History:
         """Those that the encoded entries have."""
         return frozenset().union(*(each.exchange.extras for each in self._exchanges))
 
+    @property
+    def length(self) -> int:
+        """How many messages are encoded."""
+        return len(self._messages)
+
     def set_preamble(self, preamble: bytes, *, has_tools: bool, refused: frozenset[Extra]) -> None:
         """`preamble` is all that the model reads before the messages."""
         dialect = self._dialect

@@ -7,6 +7,7 @@ out only the rest. It works on bytes, so what it gives back does not depend on a
 This is a stored format: a `_Delta` in MessagePack, deflated with the previous one as dictionary.
 """
 
+import itertools
 import zlib
 from collections.abc import Iterable, Iterator
 
@@ -35,6 +36,10 @@ _MAX_QUOTES = 256
 _SHORTEST_COPY = 32
 _MAX_MISSES = 256
 """With `_MAX_QUOTES`, this bounds how often one body is searched from end to end."""
+_MAX_TEXTS = 4096
+_MAX_SEARCHED_BYTES = 2**28
+_MAX_DEFLATED_BYTES = 2**21
+"""These three give up some saving on a huge change, since it is written on the event loop."""
 _OBJECT = b'{"'
 _RAW_DEFLATE = -15
 
@@ -94,7 +99,8 @@ class Chain:
         if len(new) - start - ending >= _SHORTEST_QUOTING:
             pieces = _with_quotes(pieces, events)
         packed = msgspec.msgpack.encode(_Delta(head, len(old), len(old) - start, pieces, ending))
-        deflate = zlib.compressobj(wbits=_RAW_DEFLATE, memLevel=4, zdict=self._dictionary)
+        level = 0 if len(packed) > _MAX_DEFLATED_BYTES else zlib.Z_DEFAULT_COMPRESSION
+        deflate = zlib.compressobj(level, wbits=_RAW_DEFLATE, memLevel=4, zdict=self._dictionary)
         self._body, self._dictionary = new, packed
         return deflate.compress(packed) + deflate.flush()
 
@@ -123,12 +129,13 @@ class Chain:
         return delta.head
 
 
-def _quotes(events: Iterable[Event]) -> dict[int, bytes]:
-    """Each text of the events as a body may spell it, by its checksum."""
+def _quotes(events: Iterable[Event], limit: int | None = None) -> dict[int, bytes]:
+    """Each text of the events, up to `limit`, as a body may spell it, by its checksum."""
     spellings = []
     quoted = [event for event in events if isinstance(event, _QUOTED_EVENTS)]
     documents = (part.text for part in media.in_events(quoted) if isinstance(part, Document))
-    for text in _texts([msgspec.to_builtins(quoted, builtin_types=(bytes,)), *documents]):
+    texts = _texts([msgspec.to_builtins(quoted, builtin_types=(bytes,)), *documents])
+    for text in itertools.islice(texts, limit):
         spellings.append(msgspec.json.encode(text)[1:-1])
         if text.startswith("{"):  # Most dialects embed a call's arguments as they are.
             spellings.append(text.encode())
@@ -146,8 +153,8 @@ def _texts(value: object) -> Iterator[str]:
 
 def _with_quotes(pieces: list[_Piece], events: Iterable[Event]) -> list[_Piece]:
     spelled = b"".join(piece for piece in pieces if isinstance(piece, bytes))
-    quotes = sorted(_quotes(events).items(), key=lambda quote: -len(quote[1]))
-    for checksum, text in quotes[:_MAX_QUOTES]:
+    quotes = sorted(_quotes(events, _MAX_TEXTS).items(), key=lambda quote: -len(quote[1]))
+    for checksum, text in quotes[: min(_MAX_QUOTES, _MAX_SEARCHED_BYTES // (len(spelled) + 1) + 1)]:
         if text in spelled:
             pieces = list(_with_quote(pieces, checksum, text))
     return pieces

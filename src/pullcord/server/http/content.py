@@ -1,25 +1,51 @@
 """Converts the text, image and file parts of a request into Pullcord's messages."""
 
 import base64
+import itertools
 import re
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic_core import PydanticCustomError
 
 from pullcord.core.errors import UsageError
 from pullcord.core.messages import PDF, Attachment, Document, Image, UserMessage
 from pullcord.core.text import storable
+from pullcord.runtime.hosting.client_tools import MAX_CLIENT_TOOLS
 from pullcord.turn.imported import as_user_message
 
 _IMAGE_PREFIX = re.compile(r"data:(image/[a-z0-9.+-]{1,40});base64,")
 _FILE_PREFIX = re.compile(r"data:([\w./+-]{0,120})(?:;[^;,]{1,60}){0,4};base64,", re.ASCII)
 # A URL goes to the provider as it is. Other schemes would name its files, or our buckets.
 _WEB = ("https://", "http://")
+_MANY_FIELDS = 64
 
 
 class Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_unknown_fields(cls, given: Any) -> Any:
+        """Each is an error of its own, which is slow to make, and only one is reported."""
+        if isinstance(given, dict) and len(given) > _MANY_FIELDS:
+            return dict(itertools.islice(given.items(), _MANY_FIELDS))
+        return given
+
+
+def at_most(count: int, what: str) -> BeforeValidator:
+    """Refuse a longer list or object before its items are validated, unlike `max_length`."""
+
+    def check(given: Any) -> Any:
+        if isinstance(given, list | dict) and len(given) > count:
+            message = "A request can have at most {count} {what}"
+            raise PydanticCustomError("too_long", message, {"count": count, "what": what})
+        return given
+
+    return BeforeValidator(check)
+
+
+FEW_TOOLS = at_most(MAX_CLIENT_TOOLS, "tools")
 
 
 class Resendable(Strict):
@@ -78,11 +104,11 @@ Content = str | Annotated[list[Part], Field(fail_fast=True)]
 
 
 def user_message(content: Content | None, *, may_be_empty: bool = False) -> UserMessage:
-    return as_user_message([_piece(part) for part in _parts(content)], may_be_empty=may_be_empty)
+    return as_user_message(_pieces(content), may_be_empty=may_be_empty)
 
 
 def text_and_attachments(content: Content | None) -> tuple[str, tuple[Attachment, ...]]:
-    pieces = [_piece(part) for part in _parts(content)]
+    pieces = _pieces(content)
     text = "\n".join(piece for piece in pieces if isinstance(piece, str))
     return text, tuple(piece for piece in pieces if not isinstance(piece, str))
 
@@ -96,7 +122,9 @@ def plain_text(content: Content | None) -> str:
 
 def stored_files(content: Content | None) -> list[Referring]:
     """The parts that have nothing but the id of a stored file."""
-    files = (part.file if isinstance(part, FilePart) else part for part in _parts(content))
+    if not isinstance(content, list):
+        return []
+    files = (part.file if isinstance(part, FilePart) else part for part in content)
     named = (file for file in files if not isinstance(file, TextPart) and file.file_id is not None)
     return [
         f
@@ -105,8 +133,8 @@ def stored_files(content: Content | None) -> list[Referring]:
     ]
 
 
-def _parts(content: Content | None) -> Sequence[_AnyPart]:
-    return [TextPart(type="text", text=content)] if isinstance(content, str) else content or ()
+def _pieces(content: Content | None) -> list[str | Attachment]:
+    return [content] if isinstance(content, str) else [_piece(part) for part in content or ()]
 
 
 def _piece(part: _AnyPart) -> str | Attachment:

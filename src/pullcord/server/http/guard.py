@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pullcord.core.errors import UsageError
-from pullcord.core.json_size import MAX_JSON_VALUES, JsonSize
+from pullcord.core.json_size import DIGITS_PER_VALUE, MAX_JSON_VALUES, JsonSize
 from pullcord.server.http.access import Access, Caller
 from pullcord.server.http.errors import ApiError
 from pullcord.server.http.replies import error_reply
@@ -20,6 +20,9 @@ from pullcord.server.http.replies import error_reply
 BODY_TIMEOUT_S = 30.0
 HEADERS_TIMEOUT_S = 10.0
 """For the servers to apply, since an application never sees a request that lacks its headers."""
+_MANY_VALUES = 10_000
+_REST_S = 0.05
+"""The loop is left free for this long before each body of many values, so stops get through."""
 _CALLER = "pullcord.caller"
 
 
@@ -64,6 +67,7 @@ class Guard:
         self._app, self._access, self._limits = app, access, limits
         self._is_public, self._lane_of, self._refuse = is_public, lane_of, refuse
         self.in_flight: Counter[tuple[str, str]] = Counter()
+        self._resting = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -132,8 +136,15 @@ class Guard:
             message = f"The body did not arrive within {BODY_TIMEOUT_S:g} s."
             raise ApiError(408, "body_timeout", message, retry_after_s=1) from None
         if is_json and body:
+            await self._rest_before(size)
             _check_json(body, self._limits.nesting)
+            await self._rest_before(size)  # The route decodes it again, and validates it.
         return bytes(body)
+
+    async def _rest_before(self, size: JsonSize) -> None:
+        if size.values > _MANY_VALUES:
+            async with self._resting:
+                await asyncio.sleep(_REST_S)
 
 
 def caller_of(request: HTTPConnection) -> Caller:
@@ -148,7 +159,10 @@ def path_in_app(scope: Scope) -> str:
 
 
 def _too_many_values() -> ApiError:
-    message = f"The body holds more than {MAX_JSON_VALUES} JSON values."
+    message = (
+        f"The body holds more than {MAX_JSON_VALUES} JSON values, "
+        f"or more than {MAX_JSON_VALUES * DIGITS_PER_VALUE} digits in its numbers."
+    )
     return ApiError(413, "body_too_large", message)
 
 

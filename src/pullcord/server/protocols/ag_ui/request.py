@@ -11,6 +11,7 @@ from pullcord.core.messages import PDF, Attachment, UserMessage
 from pullcord.core.model import ToolSpec
 from pullcord.core.text import storable
 from pullcord.runtime.control import answers
+from pullcord.server.http.content import FEW_TOOLS, Strict
 from pullcord.server.http.errors import ApiError
 from pullcord.server.protocols.pages.chats import Requests, Settlement
 from pullcord.server.protocols.pages.files import attachment
@@ -74,12 +75,10 @@ class RunContext(_Open):
     value: str
 
 
-class Verdict(BaseModel):
+class Verdict(Strict):
     """The payload that resolves an approval."""
 
     # A field that is dropped in silence could be one that changes what is approved.
-    model_config = ConfigDict(strict=True, extra="forbid")
-
     approved: bool
     reason: str = Field(default="", description="Why not. The model is told.")
     editedArgs: dict[str, Any] | None = Field(default=None, description="All the arguments.")
@@ -124,9 +123,9 @@ class RunAgentInput(_Open):
     threadId: str = Field(description="A conversation of the caller's.")
     runId: str
     messages: list[RunMessage] = Field(fail_fast=True)
-    tools: list[RunTool] | None = None
-    context: list[RunContext] | None = None
-    resume: list[ResumeEntry] | None = None
+    tools: Annotated[list[RunTool], FEW_TOOLS] | None = None
+    context: Annotated[list[RunContext], Field(fail_fast=True)] | None = None
+    resume: Annotated[list[ResumeEntry], Field(fail_fast=True)] | None = None
     state: Any = Field(default=None, description="Unused.")
     forwardedProps: Any = Field(default=None, description="Unused.")
     parentRunId: Any = Field(default=None, description="Unused.")

@@ -13,7 +13,7 @@ from pullcord.core.events import Finish
 from pullcord.core.messages import ToolCall
 from pullcord.runtime.control.turn import Turn
 from pullcord.runtime.hosting import hosting
-from pullcord.server.http.content import Strict
+from pullcord.server.http.content import FEW_TOOLS, Strict
 from pullcord.server.http.cursor import events_of
 from pullcord.server.http.errors import ApiError
 from pullcord.server.http.replies import Attended, Frames, frame, json_reply
@@ -61,7 +61,7 @@ class CreateCompletion(Parameters):
     max_tokens: TokenCap | None = None
     max_completion_tokens: TokenCap | None = None
     store: bool | None = None
-    tools: Annotated[list[ChatTool], Field(fail_fast=True)] | None = None
+    tools: Annotated[list[ChatTool], Field(fail_fast=True), FEW_TOOLS] | None = None
     tool_choice: Literal["auto", "none", "required"] | ChatToolChoice | None = None
     response_format: (
         Annotated[PlainFormat | ChatSchemaFormat, Field(discriminator="type")] | None
@@ -90,7 +90,7 @@ async def create_completion(body: CreateCompletion, context: Context) -> Respons
         body.response_format.described() if body.response_format else None,
         max_output_tokens=body.max_completion_tokens or body.max_tokens,
     )
-    dialogue = Dialogue.of(await resolved(context, body.messages))
+    dialogue = await Dialogue.read(await resolved(context, body.messages))
     new = await new_turn(context, agent, served, dialogue, "messages")
 
     async def respond(stack: contextlib.ExitStack) -> Response:

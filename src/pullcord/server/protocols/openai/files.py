@@ -1,7 +1,7 @@
 """`/v1/files`: images and documents that a client stores, to name them by `file_id`."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
@@ -119,7 +119,7 @@ async def attach(context: RequestContext, parts: Sequence[Referring]) -> None:
     who = context.caller.principal
 
     def read(store: Store) -> dict[str, Attachment]:
-        uploads = store.uploads.of(who, store.now())
+        uploads = _by_id(store, who)
         named = [_among(uploads, part.file_id or "") for part in parts]
         if sum(each.size for each in named) > MAX_NAMED_BYTES:
             message = f"The files that a request names can have {MAX_NAMED_BYTES >> 20} MiB in all."
@@ -132,11 +132,15 @@ async def attach(context: RequestContext, parts: Sequence[Referring]) -> None:
 
 
 def _find(store: Store, principal: str, id: str) -> Upload:
-    return _among(store.uploads.of(principal, store.now()), id)
+    return _among(_by_id(store, principal), id)
 
 
-def _among(uploads: Sequence[Upload], id: str) -> Upload:
-    if (found := next((each for each in uploads if each.id == id), None)) is None:
+def _by_id(store: Store, principal: str) -> dict[str, Upload]:
+    return {each.id: each for each in store.uploads.of(principal, store.now())}
+
+
+def _among(uploads: Mapping[str, Upload], id: str) -> Upload:
+    if (found := uploads.get(id)) is None:
         raise NotFound(f"There is no file {id!r:.80}.")
     return found
 

@@ -1,9 +1,10 @@
 """Converts the messages of a request into a turn's history and prompt."""
 
+import functools
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from msgspec.structs import replace
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
@@ -29,6 +30,11 @@ from pullcord.server.protocols.openai import client_calls
 from pullcord.server.protocols.openai.sources import ITEM_TYPES
 from pullcord.turn import wording
 from pullcord.turn.imported import as_history, as_user_message
+from pullcord.work.off_loop import off_loop
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_MANY_MESSAGES = 1000
 
 
 class _Item(BaseModel):
@@ -107,7 +113,11 @@ class Dialogue:
     messages: list[Message] = field(default_factory=list)
 
     @classmethod
-    def of(cls, items: Iterable[AnyItem], *, follows: bool = False) -> Self:
+    async def read(cls, items: Sequence[AnyItem], *, follows: bool = False) -> Self:
+        return await _converted(functools.partial(cls._of, follows=follows), items)
+
+    @classmethod
+    def _of(cls, items: Iterable[AnyItem], *, follows: bool) -> Self:
         dialogue = cls()
         for item in _with_calls_joined(items):
             if isinstance(item, list):
@@ -171,7 +181,15 @@ async def new_turn(
             lambda store: list(_verified(store, principal, messages, declared))
         )
     system = "\n\n".join(dialogue.system)
-    return context.new_turn(agent, prompt, history=as_history(messages)[0], system=system)
+    history, _ = await _converted(as_history, messages)
+    return context.new_turn(agent, prompt, history=history, system=system)
+
+
+async def _converted(convert: Callable[[Sequence[_T]], _R], messages: Sequence[_T]) -> _R:
+    """A long history is converted in a thread, so that the loop can serve stops meanwhile."""
+    return (
+        await off_loop(convert, messages) if len(messages) > _MANY_MESSAGES else convert(messages)
+    )
 
 
 def _with_calls_joined(items: Iterable[AnyItem]) -> Iterator[Item | OutputItem | list[ToolCall]]:

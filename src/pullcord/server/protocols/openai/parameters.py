@@ -10,7 +10,7 @@ from pullcord.journal.tables.served import Served
 from pullcord.runtime.api.agent import Agent
 from pullcord.runtime.hosting import client_format
 from pullcord.runtime.setup.definition import definition_of
-from pullcord.server.http.content import Strict
+from pullcord.server.http.content import Strict, at_most
 from pullcord.server.http.errors import unsupported
 from pullcord.work.off_loop import off_loop
 
@@ -38,6 +38,9 @@ UNUSED = (
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
 )
 """Settings that the agent's model or the server decides. docs/reference/http.md must list each."""
+
+
+_MetadataValue = Annotated[str, Field(max_length=512)]
 
 
 class Function(Strict):
@@ -76,8 +79,7 @@ class PlainFormat(Strict):
         return ANY_OBJECT if self.type == "json_object" else None
 
 
-class StreamOptions(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+class StreamOptions(Strict):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
 
@@ -89,7 +91,7 @@ class Parameters(BaseModel):
     stream_options: StreamOptions | None = None
     parallel_tool_calls: bool | None = None
     temperature: float | None = Field(None, ge=0, le=2)
-    metadata: dict[str, Annotated[str, Field(max_length=512)]] | None = Field(None, max_length=16)
+    metadata: Annotated[dict[str, _MetadataValue], at_most(16, "keys here")] | None = None
 
     def refuse_the_rest(self) -> None:
         for name, value in (self.model_extra or {}).items():

@@ -20,7 +20,7 @@ from pullcord.runtime.hosting import hosting
 from pullcord.runtime.lifecycle.opening import NewTurn
 from pullcord.runtime.log import checkpoints, conversations
 from pullcord.runtime.setup.principals import find_turn, not_found
-from pullcord.server.http.content import Strict
+from pullcord.server.http.content import FEW_TOOLS, Strict
 from pullcord.server.http.errors import ApiError, unsupported
 from pullcord.server.http.replies import Attended, json_reply
 from pullcord.server.http.request_context import TURN_HEADER, Context, RequestContext
@@ -67,7 +67,7 @@ class CreateResponse(Parameters):
     background: bool | None = None
     previous_response_id: str | None = None
     max_output_tokens: TokenCap | None = None
-    tools: Annotated[list[ResponseTool], Field(fail_fast=True)] | None = None
+    tools: Annotated[list[ResponseTool], Field(fail_fast=True), FEW_TOOLS] | None = None
     tool_choice: Literal["auto", "none", "required"] | ResponseToolChoice | None = None
     text: ResponseText | None = None
     include: Annotated[list[str], Field(fail_fast=True)] | None = None
@@ -94,7 +94,8 @@ async def create_response(body: CreateResponse, context: Context) -> Response:
         previous_id=body.previous_response_id,
     )
     items = [Item(role="user", content=given)] if isinstance(given, str) else given
-    dialogue = Dialogue.of(await resolved(context, items), follows=served.previous_id is not None)
+    follows = served.previous_id is not None
+    dialogue = await Dialogue.read(await resolved(context, items), follows=follows)
     new = await new_turn(context, agent, served, dialogue, "input")
 
     async def start(new: NewTurn, served: Served) -> Turn[Any]:

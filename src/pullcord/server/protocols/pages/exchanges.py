@@ -9,6 +9,9 @@ from pullcord.journal.tables.served import Served
 from pullcord.runtime.control import branching
 from pullcord.server.protocols.pages import copied
 
+_LOOKED_UP = 1000
+"""Of a page's last messages. Each takes queries, for which a stop's own have to wait."""
+
 
 @dataclass(frozen=True)
 class Exchange:
@@ -61,7 +64,7 @@ class Exchanges:
         """The exchange after the last that a page has, if it has any and lacks that one."""
         if (latest := self.latest(store)) is None or any(map(latest.has, message_ids)):
             return None
-        found = filter(None, (self.find(store, id) for id in message_ids))
+        found = filter(None, (self.find(store, id) for id in message_ids[-_LOOKED_UP:]))
         seen = max((each.row.key for each in found), default=0)
         if not (seen or any(map(copied.is_copied, message_ids))):
             return None

@@ -1,7 +1,7 @@
 """What `useChat` posts, and the few things that are taken from it."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -9,6 +9,7 @@ from pullcord.core.errors import UsageError
 from pullcord.core.messages import Attachment, UserMessage
 from pullcord.core.model import ToolSpec
 from pullcord.runtime.control import answers
+from pullcord.server.http.content import FEW_TOOLS
 from pullcord.server.protocols.pages.chats import Requests, Settlement
 from pullcord.server.protocols.pages.files import attachment
 from pullcord.turn.imported import as_user_message
@@ -84,7 +85,9 @@ class ChatRequest(_Open):
     messages: list[UIMessage] = Field(min_length=1, fail_fast=True)
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     runId: str | None = Field(None, description="New in each request, for a stop to name.")
-    tools: dict[str, UITool] = Field({}, description="Tools that the page runs, by name.")
+    tools: Annotated[dict[str, UITool], FEW_TOOLS] = Field(
+        {}, description="Tools that the page runs, by name."
+    )
 
     @property
     def unused(self) -> list[str]:
