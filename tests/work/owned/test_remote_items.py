@@ -1,6 +1,7 @@
 """Items in a pool's worker process, when a stop meets a crash or the item's own end."""
 
 import asyncio
+import contextlib
 import multiprocessing
 import os
 import sched
@@ -13,6 +14,7 @@ import time
 from concurrent.futures import CancelledError, ProcessPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from pullcord.core.outcomes import Outcome, StopReason
@@ -59,13 +61,15 @@ async def test_an_item_that_outlives_its_broken_pool_is_stopped(executor, work):
     futures = []
     with ProcessPoolExecutor(2, FORK, initializer=ignore_term) as pool:
         job, _ = then_idle(executor, lambda: futures.append(pool.submit(toil, work.path)))
-        survivor = int(await until(lambda: futures and work.began()))
+        survivor = psutil.Process(int(await until(lambda: futures and work.began())))
         pool.submit(os._exit, 1)
         await until(futures[0].done)
-        verdict = await stopped(job)
-        if not (left := work.left()):
-            os.kill(survivor, signal.SIGKILL)
-    assert (verdict.outcome, left) == (Outcome.CANCELLED, True)
+        job.stop(StopReason.USER)
+        await until(lambda: work.left() or job.ended.done())
+        left = work.left()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            survivor.kill()  # Newer Pythons' pools wait for it for ever.
+    assert ((await ended(job)).outcome, left) == (Outcome.CANCELLED, True)
 
 
 async def test_what_is_unseen_in_the_worker_is_unseen_in_the_receipt(executor, pool):
