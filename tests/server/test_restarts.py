@@ -3,6 +3,8 @@
 import asyncio
 import signal
 
+import pytest
+
 from pullcord import Runtime
 from pullcord.runtime.lifecycle import resumer
 from pullcord.server import create_app
@@ -23,6 +25,8 @@ from tests.server.support import (
     turn_when,
     until,
 )
+
+pytestmark = pytest.mark.slow
 
 
 def deltas(events):

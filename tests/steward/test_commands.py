@@ -14,6 +14,7 @@ from tests.cli.support import pullcord
 from tests.steward.support import ready, until
 
 
+@pytest.mark.slow
 async def test_another_process_sees_asks_and_directs_the_placed_model(engines, runtime):
     async def command(*arguments):
         done = await asyncio.to_thread(pullcord, "steward", *arguments)
@@ -40,6 +41,7 @@ def test_chat_falls_to_the_local_model_and_says_how_to_get_its_engine():
     assert done.returncode == 2 and done.stderr.count("brew install llama.cpp") == 1
 
 
+@pytest.mark.slow
 def test_chat_prefers_the_configured_model_and_agents_come_from_the_file(engines, tmp_path):
     with ScriptedModel(["hosted"]) as scripted:
         (tmp_path / "pullcord.toml").write_text(

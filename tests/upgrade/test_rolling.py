@@ -20,6 +20,8 @@ from tests.durability.support import connected, soon, sql, until
 from tests.surface import archive
 from tests.upgrade import program, releases
 
+pytestmark = pytest.mark.slow
+
 CURRENT = len(schema.MIGRATIONS)
 REFUSAL = f"has to be migrated to format {CURRENT} .* stop the programs that run an earlier"
 FORMATS = [pytest.param(1, marks=pytest.mark.sqlite), 2]

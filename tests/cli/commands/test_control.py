@@ -10,6 +10,8 @@ import sys
 import threading
 import time
 
+import pytest
+
 from pullcord import Agent, Runtime, tool
 from pullcord.cli.attend.reports import receipt_lines
 from pullcord.cli.setup.runtimes import open_runtime
@@ -19,6 +21,8 @@ from pullcord.testing import Call, Hold, ScriptedModel
 from pullcord.tools import shell
 from tests.cli.support import TURN_ID, alive, as_json, pullcord, until, user_texts
 from tests.work.support import Flag
+
+pytestmark = pytest.mark.slow
 
 
 def off_loop(function, *arguments):

@@ -11,6 +11,8 @@ from pullcord.core.reports import Approval
 from pullcord.testing import Call, Hold
 from tests.cli.support import pullcord, user_texts
 
+pytestmark = pytest.mark.slow
+
 EDIT = Call("edit_file", {"path": "notes.txt", "old_text": "teal", "new_text": "red"})
 
 

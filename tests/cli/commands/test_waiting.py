@@ -10,6 +10,8 @@ from pullcord.core.durations import NEVER
 from pullcord.testing import Call, Hold
 from tests.cli.support import pullcord, until, user_texts
 
+pytestmark = pytest.mark.slow
+
 COLOUR = Call("ask_user", {"question": "Which?", "choices": ["red", "blue"]})
 NAME = Call("ask_user", {"question": "Your name?"})
 FILE = """

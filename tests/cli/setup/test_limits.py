@@ -82,6 +82,7 @@ async def diagnosis():
     return "\n".join(f"{each.level}: {each.message}; {each.remedy}" for each in found)
 
 
+@pytest.mark.slow
 def test_the_command_gates_a_tool_that_is_named_as_in_tools(write, model, folder):
     model(Call("refund"), "No.", Call("refund"), "Yes.")
     write(["shop:refund"])
@@ -91,6 +92,7 @@ def test_the_command_gates_a_tool_that_is_named_as_in_tools(write, model, folder
     assert pullcord("run", "support", "Go", "--yes").returncode == 0 and (folder / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", [["run", "support", "Go"], ["serve", "--port", "0"], ["mcp", "shop:refund"]]
 )

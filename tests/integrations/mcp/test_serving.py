@@ -22,6 +22,8 @@ from tests.searching import PAGE, TEXT, searched
 from tests.tools.mcp.plain_server import NEW, OLD
 from tests.tools.mcp.support import AMPLE_S, ROOT, alive, entered, http_process, pullcord_mcp, until
 
+pytestmark = pytest.mark.slow
+
 MODES = {OLD: "legacy", NEW: "auto"}
 
 

@@ -171,6 +171,7 @@ async def test_openais_routes_decline_a_question(serve, stage, how):
     assert "cannot show a question" in stage.said()[-1][1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 async def test_paused_and_waiting_turns_outlive_their_server(tmp_path, stage, serve, gate, number):
     (tmp_path / "pullcord.toml").write_text('[limits]\napproval_timeout = "never"\n')

@@ -131,6 +131,7 @@ async def test_the_steward_sees_what_the_key_that_asks_may_see(serve, runtime, s
         assert (hers in stage.said()[-1][1]) == operator
 
 
+@pytest.mark.slow
 async def test_serve_reads_pullcord_toml(tmp_path, stage):
     (tmp_path / "pullcord.toml").write_text(
         f'model = "m"\n[models.m]\nname = "compatible:x"\nbase_url = "{stage.base_url}"\n'

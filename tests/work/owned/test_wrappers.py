@@ -11,6 +11,8 @@ import pytest
 from pullcord.work.owned.points import POINTS
 from tests.work.support import AMPLE_S
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import asyncio, os, resource, subprocess, sys, threading, time
 from concurrent.futures import ThreadPoolExecutor
@@ -98,7 +100,6 @@ def run(tmp_path, *parts):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("first", ["prove()", ""], ids=["Pullcord first", "Pullcord second"])
 @pytest.mark.parametrize("other", OTHERS)
 def test_stops_work_beside(tmp_path, other, first):
