@@ -82,6 +82,11 @@ class Journal(ABC):
         self._thread = threading.Thread(target=self._main, name="pullcord-journal", daemon=True)
         self.watchers = Watchers()
 
+    @property
+    def backlog(self) -> int:
+        """About how many writes are queued, and so would come before a new one."""
+        return 0
+
     async def open(self) -> None:
         """Connect, and create or migrate the tables. A cancel leaves the opening to go on."""
         if any(other.inherited and self.clashes_with(other) for other in _open_journals.copy()):

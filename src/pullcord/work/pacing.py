@@ -2,16 +2,21 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
+
+REST_S = 0.002
+MAX_RESTS = 25
 
 
 class Pacer:
     """Lets `per_pass` tasks go on in one pass of their loop, and the rest later, in order.
 
     It owns the queue, on one loop. Nobody holds a place, so slow work delays no other. A cancel
-    ends a wait.
+    ends a wait. While `is_backed_up` holds, the next batch waits, for `MAX_RESTS` rests at most.
     """
 
-    def __init__(self, per_pass: int) -> None:
+    def __init__(self, per_pass: int, is_backed_up: Callable[[], bool] = lambda: False) -> None:
+        self._is_backed_up = is_backed_up
         self._per_pass = self._left = per_pass
         self._waiting: deque[asyncio.Future[None]] = deque()
 
@@ -27,7 +32,10 @@ class Pacer:
         if not self._left:
             asyncio.get_running_loop().call_soon(self._next_pass)
 
-    def _next_pass(self) -> None:
+    def _next_pass(self, rests: int = 0) -> None:
+        if rests < MAX_RESTS and self._is_backed_up():
+            asyncio.get_running_loop().call_later(REST_S, self._next_pass, rests + 1)
+            return
         self._left = self._per_pass
         while self._left and self._waiting:
             if not (waiter := self._waiting.popleft()).done():

@@ -70,6 +70,10 @@ class PostgresJournal(Journal):
         self._migrator = older.Migrator(self.location, self._migrate_if_unused)
         self._readers = ThreadPoolExecutor(READERS, "pullcord-journal-reader")
 
+    @property
+    def backlog(self) -> int:
+        return self._writes.qsize() + self._appends.qsize()
+
     def post(self, action: Callable[[Store], Any], receiver: Receiver) -> None:
         self.enqueue(self._writes, (action, receiver, self._give_up_at()), receiver)
 

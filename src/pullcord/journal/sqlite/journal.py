@@ -55,6 +55,10 @@ class SqliteJournal(Journal):
         self._commits = commits.Commits()
         self._log_watch = LogWatch(self.location)
 
+    @property
+    def backlog(self) -> int:
+        return self._writes.qsize()
+
     def post(self, action: Callable[[Store], Any], receiver: Receiver) -> None:
         self.enqueue(self._writes, (action, receiver), receiver)
         self._interrupt_doze()

@@ -1,8 +1,9 @@
 """What all the turns of one runtime share."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from pullcord.core.outcomes import StopMode
@@ -40,8 +41,12 @@ class Services:
     executor: Executor
     models: ModelClient
     plugins: PluginHost
-    stopped_turns: Pacer = field(default_factory=lambda: Pacer(STOPPED_TURNS_PER_PASS))
-    """Spreads the endings of turns that are stopped together, so that other turns go on."""
+
+    @functools.cached_property
+    def stopped_turns(self) -> Pacer:
+        """Spreads the endings of turns that are stopped together, so that other turns go on."""
+        journal = self.journal
+        return Pacer(STOPPED_TURNS_PER_PASS, lambda: journal.backlog >= STOPPED_TURNS_PER_PASS)
 
     def hold_lease(self, store: Store, loop: asyncio.AbstractEventLoop) -> None:
         """Make this runtime an owner when the transaction commits, and keep its lease renewed.
