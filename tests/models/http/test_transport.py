@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import trustme
+import uvloop
 
 from pullcord.core.errors import ErrorKind, UsageError
 from pullcord.core.messages import UserMessage
@@ -18,7 +19,7 @@ from pullcord.core.outcomes import Outcome
 from pullcord.models import Model
 from pullcord.models.http.transport import Network, Pool
 from pullcord.models.wire.body import Body
-from pullcord.testing import Hold, HttpError, ScriptedModel, StreamError
+from pullcord.testing import Drop, Hold, HttpError, ScriptedModel, StreamError
 from tests.models.support import delta, failure, frames, rigged
 
 KEY = "sk-0123456789abcdef"
@@ -93,6 +94,36 @@ async def test_a_custom_bundle_is_trusted(variable, authority, monkeypatch):
         await rig.scripted.holding(1)
         task.cancel()
         await rig.scripted.disconnected(1)
+
+
+@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop])
+def test_a_piece_wakes_no_task_and_its_connection_is_handed_back(
+    new_loop, secure, authority, monkeypatch
+):
+    monkeypatch.setenv("SSL_CERT_FILE", authority[0])
+    whole, broken = ["One", Hold(), " two"], ["Lost", Hold(), Drop()]
+    script = [whole, broken, "Again", whole, ["Half", Hold()]]
+
+    async def main():
+        async with rigged(script, tls=authority[1] if secure else None) as rig:
+            tasks = {}
+
+            def text(piece):
+                tasks[piece] = asyncio.current_task()
+                if piece in ("One", "Lost"):
+                    rig.scripted.release(len(rig.requests) - 1)
+
+            rig.seen.text = text
+            replies = [(await rig.ask()).message.text for _ in range(3)]
+            assert replies == ["One two", "Again", "One two"] and tasks[" two"] is None
+            asking = rig.start()
+            await rig.scripted.holding(4)
+            asking.cancel()
+            await rig.scripted.disconnected(4)
+
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        runner.run(main())
 
 
 async def test_an_untrusted_certificate_fails_at_once_with_the_remedy(authority):

@@ -191,11 +191,13 @@ class Attempt:
 
         first_s, idle_s = route.first_token_timeout_s, route.model.idle_timeout
         seen: tuple[int, bool, Finish | None] = (0, False, None)
-        try:
-            while not draft.ended and (data := await content.readany()):
-                consume(data)
-                if draft.ended or seen == (state := (draft.progress, draft.withheld, draft.finish)):
-                    continue
+
+        def on_data(data: bytes) -> bool:
+            nonlocal seen
+            consume(data)
+            if not draft.ended and seen != (
+                state := (draft.progress, draft.withheld, draft.finish)
+            ):
                 seen = state
                 if draft.finish is not None:
                     self._limit.allow(TAIL_TIMEOUT_S)
@@ -203,6 +205,10 @@ class Attempt:
                     self._limit.allow(route.model.unary_timeout)
                 else:
                     self._limit.allow(first_s if draft.empty else idle_s)
+            return not draft.ended
+
+        try:
+            await route.pool.read(response, on_data)
         except asyncio.CancelledError:
             # What came in during the same pass of the loop as the cancel may be the reply's end.
             with contextlib.suppress(Exception):

@@ -19,6 +19,7 @@ from pullcord.core.errors import ErrorKind, UsageError
 from pullcord.core.text import describe, one_line
 from pullcord.models.faults.classify import redact
 from pullcord.models.faults.faults import Fault
+from pullcord.models.http.tap import Take, Tap
 from pullcord.models.providers.providers import is_loopback, variable
 from pullcord.models.wire.body import Body
 from pullcord.work.pacing import Pacer
@@ -112,6 +113,12 @@ class Response(aiohttp.ClientResponse):
                 self._abort()
         return self
 
+    @property
+    def open_socket(self) -> asyncio.Transport | None:
+        """The connection, while more of the body can come on it."""
+        ours = self._socket
+        return None if ours is None or ours.is_closing() or self.content.is_eof() else ours
+
     def close(self) -> None:
         # A reusable connection went back to the pool when the body ended, and may be another's.
         if self._reusable and self.content.is_eof():
@@ -178,6 +185,14 @@ class Pool:
             proxy=network.proxy,
             ssl=network.tls,
         )
+
+    async def read(self, response: aiohttp.ClientResponse, take: Take) -> None:
+        """Give `take` each piece of the body, until that ends or `take` wants no more."""
+        wants_more, body = True, response.content
+        if isinstance(response, Response) and (connection := response.open_socket):
+            wants_more = await Tap(connection, body, take).read()
+        while wants_more and (data := await body.readany()):
+            wants_more = take(data)
 
     async def close(self) -> None:
         await self._session.close()
