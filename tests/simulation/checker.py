@@ -15,7 +15,7 @@ NEVER_RAN = {"not_started", "rejected"}
 ASKS = (ev.ApprovalRequested, ev.QuestionAsked)
 STARTS = (ev.TurnStarted, ev.ModelRequested, ev.CallStarted, ev.HandedOff, *ASKS)
 ANSWERS = (ev.ApprovalDecided, ev.QuestionAnswered, ev.PauseRequested, ev.PauseLifted)
-REFUSED_WHEN_CLOSING = (*STARTS, *ANSWERS, ev.InputQueued, ev.InputsDelivered)
+REFUSED_WHEN_CLOSING = (*STARTS, *ANSWERS, ev.InputQueued, ev.InputsDelivered, ev.CallDeferred)
 REFUSED_WHEN_OVER = (*REFUSED_WHEN_CLOSING, ev.ModelReplied, ev.CallEnded, ev.TurnResumed)
 
 
@@ -83,6 +83,7 @@ def check_journal(events):
     _check_calls(before)
     _check_waits(before)
     _check_pauses(before)
+    _check_approvals_hold(before)
     _check_steps(before, endings[0])
     _check_output_cap(before, endings[0])
     _check_loose_work(events)
@@ -171,6 +172,9 @@ def _check_calls(events):
             require(id in may_start, "starts_only_when_cleared", event)
             may_start.remove(id)
             running.add(id)
+        elif isinstance(event, ev.CallDeferred) and id in running:
+            running.remove(id)
+            may_start.add(id)
         elif isinstance(event, ev.CallEnded):
             if id in asked:
                 require(event.outcome not in NEVER_RAN, "a_question_may_have_had_effects", event)
@@ -218,6 +222,21 @@ def _check_pauses(events):
             require(not paused or is_due, "nothing_new_in_a_pause", event)
         elif isinstance(event, ASKS):
             waited.add(event.call_id)
+
+
+def _check_approvals_hold(events):
+    """From a suspension until a resumption or a cause to end, no approved call is dropped."""
+    suspended, approved = False, set()
+    for event in events:
+        if isinstance(event, ev.TurnSuspended | ev.TurnResumed | ev.TurnFaulted):
+            suspended = isinstance(event, ev.TurnSuspended)
+        elif isinstance(event, ev.StopRequested):
+            suspended = suspended and event.work_id is not None
+            approved.discard(event.work_id)
+        elif isinstance(event, ev.ApprovalDecided) and event.approved:
+            approved.add(event.call_id)
+        elif isinstance(event, ev.CallEnded) and suspended and event.call_id in approved:
+            require(event.outcome != "not_started", "an_approval_outlasts_a_suspension", event)
 
 
 def _check_steps(events, ending):

@@ -191,7 +191,7 @@ class Process:
     def stored(self, events):
         self.transcript.extend(events)
         for decision in of(ev.ApprovalDecided, events):
-            if decision.arguments and (call := self.driver.state.call(decision.call_id)):
+            if (call := self.driver.state.call(decision.call_id)) and call.phase is Phase.UNCHECKED:
                 self._chores.append(partial(self._check, call))
 
     def carry_out(self, command):

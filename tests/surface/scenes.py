@@ -303,6 +303,25 @@ async def resumed(runtime):
     await (await runtime.resume(clerk(scripted.model), "resumed")).result()
 
 
+async def deferred(runtime):
+    """An approved call that a suspension finds waiting for a slot."""
+
+    @tool(approval=True)
+    async def wire() -> None: ...
+
+    async def hog() -> None:
+        await asyncio.Event().wait()
+
+    agent = clerk(says([Call("hog"), Call("wire")], "Sent.").model, hog, wire)
+    async with Runtime(max_calls=1) as earlier:
+        turn = await start(earlier, "deferred", agent, approve=lambda _: True)
+        async for event in turn.events():
+            if isinstance(event, events.CallStarted) and event.name == "wire":
+                break
+        await hosting.suspend(turn)
+    await (await runtime.resume(agent, "deferred")).result()
+
+
 async def left_running(runtime):
     await start(runtime, "orphaned", clerk(says([Call("fetch"), Call("send")]).model))
     await until(lambda: len(entered) == 2)
@@ -323,6 +342,7 @@ async def main():
     async with Runtime(clock=VirtualClock()) as runtime:
         for scene in (completed, extended, stopped, ended_late, troubled, compacted, resumed):
             await scene(runtime)
+        await deferred(runtime)
         await continued(runtime)
         await crowded(runtime)
         await branched(runtime)

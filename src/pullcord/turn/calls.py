@@ -77,10 +77,21 @@ def truthful(state: TurnState, fact: Event) -> Event:
     if not isinstance(fact, ev.CallEnded) or fact.outcome in _SETTLING:
         return fact
     call = state.call(fact.call_id)
+    if call is not None and fact.outcome is Outcome.NOT_STARTED and _can_be_deferred(state, call):
+        return ev.CallDeferred(call_id=call.id)
     if call is not None and call.answer is not None:
         return _kept(call, call.answer)
     # Nobody saw how the first run ended.
     return dataclasses.replace(fact, outcome=Outcome.UNKNOWN) if call and call.rerun else fact
+
+
+def _can_be_deferred(state: TurnState, call: CallState) -> bool:
+    """Whether only a suspension is in the way of a call, which a person would have to clear again.
+
+    If something else kept it from starting, the next owner finds that too.
+    """
+    in_hand = call.phase in (Phase.UNCHECKED, Phase.STARTED) and call.child is None
+    return state.suspended and in_hand and call.has_waited and not state.is_withdrawn(call.id)
 
 
 def _begin(state: TurnState, call: CallState, now: float) -> Event:

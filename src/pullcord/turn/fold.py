@@ -87,6 +87,8 @@ def _turn_resumed(state: TurnState, event: ev.TurnResumed) -> TurnState:
         if call.id in event.rerunnable:
             state = _forget_questions(state, call.id)
             state = _change_call(state, call.id, phase=Phase.READY, rerun=True)
+        elif call.phase is Phase.DEFERRED:
+            state = _change_call(state, call.id, phase=Phase.UNCHECKED)
         elif call.child is not None and call.child.state == "suspended":
             child = dataclasses.replace(call.child, state="waiting")
             state = _change_call(state, call.id, child=child)
@@ -262,7 +264,8 @@ def _approval_requested(state: TurnState, event: ev.ApprovalRequested) -> TurnSt
 
 def _approval_decided(state: TurnState, event: ev.ApprovalDecided) -> TurnState:
     if event.arguments is not None:
-        return _change_call(state, event.call_id, phase=Phase.UNCHECKED, arguments=event.arguments)
+        phase = Phase.DEFERRED if state.suspended else Phase.UNCHECKED
+        return _change_call(state, event.call_id, phase=phase, arguments=event.arguments)
     phase = Phase.READY if event.approved else Phase.REFUSED
     return _change_call(state, event.call_id, phase=phase, refusal=event.reason)
 
@@ -286,6 +289,12 @@ def _child_state_changed(state: TurnState, event: ev.ChildStateChanged) -> TurnS
 
 def _call_started(state: TurnState, event: ev.CallStarted) -> TurnState:
     return _change_call(state, event.call_id, phase=Phase.STARTED, since=event.at)
+
+
+def _call_deferred(state: TurnState, event: ev.CallDeferred) -> TurnState:
+    call = state.call(event.call_id)
+    is_checked = call is not None and call.phase is Phase.STARTED
+    return _change_call(state, event.call_id, phase=Phase.READY if is_checked else Phase.DEFERRED)
 
 
 def _call_ended(state: TurnState, event: ev.CallEnded) -> TurnState:
@@ -415,6 +424,7 @@ _HANDLERS: dict[type[Event], Callable[[TurnState, Any], TurnState]] = {
     ev.QuestionAnswered: _question_answered,
     ev.ChildStateChanged: _child_state_changed,
     ev.CallStarted: _call_started,
+    ev.CallDeferred: _call_deferred,
     ev.CallEnded: _call_ended,
     ev.WorkDetached: _work_detached,
     ev.WorkSettled: _work_settled,

@@ -33,6 +33,8 @@ class Phase(StrEnum):
     UNUSABLE = "unusable"
     """It arrived cut off or malformed, and will end without being checked."""
     UNCHECKED = "unchecked"
+    DEFERRED = "deferred"
+    """Its approver changed its arguments, and a suspension has put off their check."""
     GATED = "gated"
     """It needs approval, which has not been asked for yet."""
     AWAITING = "awaiting"

@@ -52,7 +52,7 @@ def takeover_facts(
     for call in state.calls:
         if _was_started(call) and call.id not in rerunnable:
             facts.append(ev.CallEnded(call_id=call.id, name=call.name, outcome=Outcome.UNKNOWN))
-        elif call.phase is Phase.UNCHECKED and closing:
+        elif call.phase in (Phase.UNCHECKED, Phase.DEFERRED) and closing:
             facts.append(ev.CallEnded(call_id=call.id, name=call.name, outcome=Outcome.NOT_STARTED))
     return facts
 

@@ -5,12 +5,13 @@ import logging
 
 import pytest
 
-from pullcord import Agent, Hooks, Runtime, UsageError
+from pullcord import Agent, Hooks, Runtime, UsageError, tool
 from pullcord.core import events as ev
 from pullcord.testing import Call, Hold
 from tests.runtime.support import eventually, first, outcomes
 from tests.runtime.waiting.support import REFUND, SEAT, driven, released, soon, statuses
 from tests.simulation.checker import check_journal
+from tests.work.support import AMPLE_S
 
 
 async def result_of(runtime, id):
@@ -183,3 +184,68 @@ async def test_a_namesake_with_other_guards_is_refused(script, shop):
             with pytest.raises(UsageError, match="another agent named 'shop'"):
                 await runtime.start(namesake, "go")
         assert (await shop.agent(model).run("go", runtime=runtime)).output == "Fine."
+
+
+async def _has(runtime, turn, kind):
+    return any(isinstance(event, kind) for event in await runtime.log(turn.id))
+
+
+@pytest.mark.parametrize("then", ["resume", "cancel"])
+async def test_what_people_send_during_a_suspension_holds(other, script, shop, then):
+    async def lingers() -> str:
+        shop.entered.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await shop.opened.wait()
+
+    model = script([REFUND, REFUND, SEAT, Call("lingers")], "Done.")
+    agent = shop.agent(model, tool(grace=AMPLE_S)(lingers))
+    async with Runtime(resumes=[agent]) as old:
+        turn = await old.start(agent, "go")
+        await soon(shop.entered.wait())
+        closing = asyncio.create_task(old.close())
+        await eventually(lambda: _has(other, turn, ev.TurnSuspended))
+        await other.approve(f"{turn.id}.1", arguments={"cents": 5})
+        await other.approve(f"{turn.id}.2")
+        await other.answer(f"{turn.id}.3", "12A")
+        await (await other.turn(turn.id)).steer("Be quick")
+        await first(turn, ev.InputQueued)  # The old owner has heard of it all.
+        shop.opened.set()
+        await soon(closing)
+    if then == "cancel":
+        assert (await other.cancel(turn.id)).confirmed
+    async with Runtime(resumes=[agent]) as new:
+        result = await result_of(new, turn.id)
+    check_journal(await other.log(turn.id))
+    refunds = "completed" if then == "resume" else "not_started"
+    assert [call.outcome for call in result.calls] == [refunds, refunds, "completed", "cancelled"]
+    assert sorted(shop.refunds) == ([5, 900] if then == "resume" else [])
+    assert ("Be quick" in str(result.messages)) == (then == "resume")
+
+
+@pytest.mark.parametrize("met", ["in its check", "waiting for a slot"])
+async def test_an_approved_call_that_a_suspension_keeps_from_running_runs_later(
+    other, script, shop, met
+):
+    async def check(arguments, ctx):
+        if arguments == {"cents": 5} and met == "in its check":
+            await shop.opened.wait()
+
+    hooks = [Hooks(before_tool=check)]
+    agent = shop.agent(script([Call("slow"), REFUND], "Done."), hooks=hooks)
+    async with Runtime(resumes=[agent], max_calls=1) as old:
+        turn = await old.start(agent, "go")
+        await first(turn, ev.ApprovalRequested)
+        await old.approve(f"{turn.id}.2", arguments={"cents": 5})
+        async for event in turn.events():
+            reached = ev.ApprovalDecided if met == "in its check" else ev.CallStarted
+            if isinstance(event, reached) and event.call_id == f"{turn.id}.2":
+                break
+    assert shop.refunds == []
+    shop.opened.set()
+    async with Runtime(resumes=[agent]) as new:
+        result = await result_of(new, turn.id)
+    check_journal(await other.log(turn.id))
+    assert outcomes(result.calls) == [("slow", "cancelled"), ("refund", "completed")]
+    assert shop.refunds == [5]

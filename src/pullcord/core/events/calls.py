@@ -113,6 +113,14 @@ class CallStarted(
     arguments: str
 
 
+class CallDeferred(
+    Event, tag="call_deferred", posture=folded_by("_call_deferred"), surfaces={TRACES}
+):
+    """A suspension kept an approved or answered call from running. It runs after the resumption."""
+
+    call_id: str
+
+
 class CallProgress(
     Event,
     tag="call_progress",

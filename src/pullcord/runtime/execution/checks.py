@@ -47,18 +47,11 @@ class CallChecker:
         self._require_approval = settings.require_approval
         self._passed: dict[str, tuple[Tool, dict[str, Any]]] = {}
         self._unreached: dict[str, CallState] = {}
-        self._begun: dict[str, bool] = {}
-        """The calls whose check has begun, and whether that was of an approver's arguments."""
 
     async def check(self, calls: Sequence[CallState]) -> None:
         """Record `CallChecked` or `CallEnded` for each call. Only hooks and rules suspend it."""
         # A call whose approver changed its arguments is checked again, maybe beside the others.
         self._passed = {id: each for id, each in self._passed.items() if self._log.state.call(id)}
-        self._begun = {id: each for id, each in self._begun.items() if self._log.state.call(id)}
-        # A resumption asks for every unchecked call. One whose check has begun may start on that
-        # check's word, so a second check could report it as not started while it runs.
-        calls = [call for call in calls if self._begun.get(call.id) != bool(call.approval)]
-        self._begun |= {call.id: bool(call.approval) for call in calls}
         self._unreached |= {call.id: call for call in calls}
         hands_off = False
         for index, call in enumerate(calls):

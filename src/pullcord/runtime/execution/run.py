@@ -195,7 +195,7 @@ class TurnRun:
             elif isinstance(event, ev.CallRequested) or (
                 isinstance(event, ev.ApprovalDecided) and event.arguments is not None
             ):
-                if call := self.log.state.call(event.call_id):
+                if (call := self.log.state.call(event.call_id)) and call.phase is Phase.UNCHECKED:
                     self.tasks.spawn(self._checker.check([call]))
             elif self.parent is not None:
                 self._charge(self.parent, event)

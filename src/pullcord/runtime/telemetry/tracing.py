@@ -183,6 +183,12 @@ def _call_started(event: ev.CallStarted, spans: _Spans) -> None:
     )
 
 
+@traces.on(ev.CallDeferred)
+def _call_deferred(event: ev.CallDeferred, spans: _Spans) -> None:
+    if span := spans.calls.pop(event.call_id, None):
+        _end(span, event.at, Outcome.NOT_STARTED, None)
+
+
 @traces.on(ev.CallEnded, ev.WorkSettled)
 def _call_ended(event: ev.CallEnded | ev.WorkSettled, spans: _Spans) -> None:
     id = event.call_id if isinstance(event, ev.CallEnded) else event.work_id

@@ -218,7 +218,7 @@ def _survivors(events: Sequence[Event]) -> dict[str, str]:
     for event in events:
         if isinstance(event, ev.CallStarted):
             running.add(event.call_id)
-        elif isinstance(event, ev.CallEnded):
+        elif isinstance(event, ev.CallEnded | ev.CallDeferred):
             running.discard(event.call_id)
         elif isinstance(event, ev.TurnResumed) and event.survivor:
             found |= dict.fromkeys(running, event.survivor)
