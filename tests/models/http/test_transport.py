@@ -13,11 +13,13 @@ import pytest
 import trustme
 import uvloop
 
-from pullcord.core.errors import ErrorKind, UsageError
+from pullcord.core.errors import ErrorKind, ModelError, UsageError
 from pullcord.core.messages import UserMessage
 from pullcord.core.outcomes import Outcome
 from pullcord.models import Model
+from pullcord.models.http import attempt
 from pullcord.models.http.transport import Network, Pool
+from pullcord.models.wire import sse
 from pullcord.models.wire.body import Body
 from pullcord.testing import Drop, Hold, HttpError, ScriptedModel, StreamError
 from tests.models.support import delta, failure, frames, rigged
@@ -299,6 +301,21 @@ async def test_interim_responses_are_passed_over_and_a_body_may_be_compressed_an
 
     async with serving(answer) as host, rigged([], base_url=f"http://{host}/v1") as rig:
         assert (await rig.ask()).message.text == "Hi"
+
+
+@pytest.mark.parametrize("kind", [b"application/json", b"text/event-stream"])
+async def test_a_compressed_body_is_bounded_by_its_decoded_size(kind, monkeypatch):
+    monkeypatch.setattr(attempt, "MAX_BODY_BYTES", 2**20)
+    body = gzip.compress(b"data: " + b"x" * sse.MAX_FRAME_BYTES * 2, 1)
+
+    async def answer(reader, writer):
+        await reader.readuntil(b"}}")
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nConnection: close\r\n")
+        writer.write(b"Content-Type: %s\r\n\r\n" % kind + body)
+
+    async with serving(answer) as host, rigged([], base_url=f"http://{host}/v1") as rig:
+        with pytest.raises(ModelError, match=" is over "):
+            await asyncio.wait_for(rig.ask(), 20)
 
 
 async def test_a_connection_that_was_answered_before_the_request_was_out_is_not_reused():

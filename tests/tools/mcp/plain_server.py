@@ -4,6 +4,7 @@ As a program it speaks stdio: `plain_server.py LOG REVISION`. `HttpServer` runs 
 """
 
 import contextlib
+import gzip
 import json
 import os
 import select
@@ -142,7 +143,7 @@ class HttpServer(ThreadingHTTPServer):
         self.for_old_session = 404, "text/plain", ""
         self.plain, self.session, self.authorizations = Plain(log, revision), "first", set()
         self.status, self.stalls_on_cancel, self.over = None, False, threading.Event()
-        self.json_reply, self.noted = None, threading.Event()
+        self.json_reply, self.gzips, self.noted = None, False, threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}/mcp"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -156,9 +157,11 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def start(self, status, kind="text/event-stream"):
+    def start(self, status, kind="text/event-stream", *, gzipped=False):
         self.send_response(status)
         self.send_header("content-type", kind)
+        if gzipped:
+            self.send_header("content-encoding", "gzip")
         if self.server.plain.revision == OLD:
             self.send_header("mcp-session-id", self.server.session)
         self.end_headers()
@@ -184,9 +187,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.start(202)
         if server.json_reply:
             status, reply = server.json_reply
-            self.start(status, "application/json")
+            self.start(status, "application/json", gzipped=server.gzips)
+            body = encoded({"id": message.get("id"), **reply}).encode()
             with contextlib.suppress(ConnectionError):
-                self.wfile.write(encoded({"id": message.get("id"), **reply}).encode())
+                self.wfile.write(gzip.compress(body) if server.gzips else body)
             return None
         if server.status:
             return self.start(server.status)

@@ -165,10 +165,12 @@ async def test_a_gateways_own_error_is_not_the_servers_answer(runtime, peer):
         assert (await call(runtime, server.source, "echo")).outcome == outcome
 
 
-async def test_a_json_reply_has_a_bound(runtime, peer, monkeypatch):
+@pytest.mark.parametrize("gzipped", [False, True])
+async def test_a_json_reply_has_a_bound(runtime, peer, monkeypatch, gzipped):
     monkeypatch.setattr(web, "MAX_EVENT_BYTES", 10_000)
     server = peer("http", OLD)
     await run(runtime, server.source)
+    server.http.gzips = gzipped
     for size, outcome in [(9_000, "completed"), (11_000, "unknown")]:
         server.http.json_reply = 200, {"result": text("x" * size)}
         assert (await call(runtime, server.source, "echo")).outcome == outcome

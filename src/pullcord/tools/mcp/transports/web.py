@@ -196,21 +196,28 @@ async def _bound_body(response: httpx2.Response) -> None:
     """Limit a body's size. The SDK bounds each event of a stream, but reads other bodies whole."""
     kind = response.headers.get("content-type", "").lower()
     if not (response.is_success and kind.startswith("text/event-stream")):
-        response.stream = _Bounded(cast(httpx2.AsyncByteStream, response.stream))
+        response.stream = _Bounded(response)
+        response.headers.pop("content-encoding", None)  # Or it would be decoded twice.
 
 
 class _Bounded(httpx2.AsyncByteStream):
-    """Wraps one response's body, for the task that reads it, and fails past `MAX_EVENT_BYTES`."""
+    """Decodes one response's body, for the task that reads it, and fails past `MAX_EVENT_BYTES`."""
 
-    def __init__(self, stream: httpx2.AsyncByteStream) -> None:
-        self._stream = stream
+    def __init__(self, response: httpx2.Response) -> None:
+        self._encoded = httpx2.Response(
+            response.status_code,
+            headers=response.headers,
+            stream=response.stream,
+            request=response.request,
+        )
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         size = 0
-        async for chunk in self._stream:
-            if (size := size + len(chunk)) > MAX_EVENT_BYTES:
-                raise httpx2.ReadError(f"the reply is over {MAX_EVENT_BYTES >> 20} MiB")
-            yield chunk
+        async with contextlib.aclosing(self._encoded.aiter_bytes()) as chunks:
+            async for chunk in chunks:
+                if (size := size + len(chunk)) > MAX_EVENT_BYTES:
+                    raise httpx2.ReadError(f"the reply is over {MAX_EVENT_BYTES >> 20} MiB")
+                yield chunk
 
     async def aclose(self) -> None:
-        await self._stream.aclose()
+        await self._encoded.aclose()
