@@ -1,6 +1,5 @@
 """Timers that do not depend on an event loop, which may be blocked or gone when they are due."""
 
-import functools
 import heapq
 import itertools
 import logging
@@ -119,8 +118,14 @@ class _Clocks(NamedTuple):
     chores: Clock
 
 
+_clocks: dict[int, _Clocks] = {}
+"""By pid, because a forked child inherits the objects but not their threads."""
+
+
 def all_clocks() -> _Clocks:
-    return _clocks_of(os.getpid())
+    # Threads that come at once must get the same ones, or a hold would never be released.
+    pid = os.getpid()
+    return _clocks.get(pid) or _clocks.setdefault(pid, _Clocks(*map(Clock, _Clocks._fields)))
 
 
 def deadlines() -> Clock:
@@ -136,9 +141,3 @@ def sweeps() -> Clock:
 def chores() -> Clock:
     """For callbacks that may block for long, when no thread of their own can start."""
     return all_clocks().chores
-
-
-@functools.cache
-def _clocks_of(pid: int) -> _Clocks:
-    # Keyed by pid because a forked child inherits the objects but not their threads.
-    return _Clocks(*map(Clock, _Clocks._fields))
