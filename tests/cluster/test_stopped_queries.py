@@ -11,7 +11,7 @@ import psycopg_pool
 import pytest
 import sqlalchemy
 
-from pullcord.core.outcomes import Outcome
+from pullcord.core.outcomes import Outcome, StopReason
 from tests.work.owned import stress_nesting, stress_sharing
 from tests.work.owned.support import assert_wakes, patient, waiting
 from tests.work.support import ended, stopped, submit, until
@@ -125,7 +125,7 @@ async def test_a_call_that_waits_its_turn_on_a_connection_cancels_nobody_elses_q
     with contextlib.closing(psycopg2.connect(database_url)) as connection:
         holder, _ = await waiting(executor, lambda: connection.cursor().execute(SLOW), active)
         behind, _ = await waiting(executor, lambda: connection.cursor().execute("select 1"))
-        behind.stop("user", grace=False)
+        behind.stop(StopReason.USER, grace=False)
         assert (await asyncio.wrap_future(behind.verdict)).outcome is Outcome.ABANDONED
         assert active() == 1
         await stopped(holder)
@@ -157,3 +157,35 @@ async def test_a_wait_for_notifications_ends(executor, database_url):
     with psycopg.connect(database_url, autocommit=True) as connection:
         await assert_wakes(executor, lambda: next(connection.notifies()))
         assert connection.execute("select 7").fetchone() == (7,)
+
+
+@pytest.mark.parametrize("how", ["commit", "with"])
+async def test_a_stop_does_not_cancel_anothers_commit(executor, database_url, how):
+    def commit():
+        if how == "commit":
+            return shared.commit()
+        with shared:
+            return None
+
+    with (
+        contextlib.closing(psycopg2.connect(database_url)) as shared,
+        psycopg.connect(database_url, autocommit=True) as holder,
+    ):
+        holder.execute("select pg_advisory_lock(1)")
+        shared.cursor().execute(
+            """create temp table entries(amount int);
+            create function pg_temp.hold() returns trigger language plpgsql
+                as 'begin perform pg_advisory_xact_lock(1); return null; end';
+            create constraint trigger held after insert on entries initially deferred
+                for each row execute function pg_temp.hold();
+            insert into entries values (1)"""
+        )
+        committing = asyncio.create_task(asyncio.to_thread(commit))
+        await until(lambda: holder.execute("select 1 from pg_locks where not granted").fetchone())
+        behind, _ = await waiting(executor, lambda: shared.cursor().execute("select 1"))
+        behind.stop(StopReason.USER, grace=False)
+        verdict = await asyncio.wrap_future(behind.verdict)
+        holder.execute("select pg_advisory_unlock(1)")
+        await committing
+        await ended(behind)
+        assert verdict.outcome is Outcome.ABANDONED

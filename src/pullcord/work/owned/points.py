@@ -87,6 +87,10 @@ def _wrap_methods(point: Point, module: ModuleType) -> None:
 
 
 _FETCHES = "execute executemany fetchone fetchmany fetchall"
+_TRANSACTS = (
+    "commit rollback reset set_session set_isolation_level set_client_encoding lobject "
+    "tpc_begin tpc_prepare tpc_commit tpc_rollback"
+)
 _HANDS_OVER = "apply_async _map_async imap imap_unordered"
 _WATCHES = "add_reader add_writer"
 _SERVES = "create_server create_unix_server"
@@ -181,6 +185,8 @@ POINTS = [
         f"{_FETCHES} callproc copy_from copy_to copy_expert",
         queries.wrap_psycopg2,
     ),
+    Point("psycopg2.extensions", "cursor", "scroll close", queries.wrap_use),
+    Point("psycopg2.extensions", "connection", _TRANSACTS, queries.wrap_use),
     Point("sqlite3", "Connection", "execute executemany executescript", queries.wrap_sqlite),
     Point("sqlite3", "Cursor", f"{_FETCHES} executescript", queries.wrap_sqlite),
     Point("duckdb", "DuckDBPyConnection", "__getattribute__", duckdb_queries.wrap_lookup),

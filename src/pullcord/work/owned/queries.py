@@ -56,24 +56,33 @@ def wrap_psycopg(wait: _Call) -> _Call:
 
 def wrap_psycopg2(method: _Call) -> _Call:
     def stopping_method(cursor: Any, /, *args: Any, **kwargs: Any) -> Any:
-        connection, thread, me = cursor.connection, running.thread, threading.get_ident()
-        outer, _in_use[me] = _in_use.get(me), (connection, thread)
+        if (thread := running.thread) is None:
+            return method(cursor, *args, **kwargs)
+        thread.check()
+        run = functools.partial(method, cursor, *args, **kwargs)
+        cancel = functools.partial(_cancel_if_alone, cursor.connection, cursor.connection.cancel)
+        return _query(thread, "psycopg2", run, cancel)
+
+    return wrap_use(stopping_method)
+
+
+def wrap_use(method: _Call) -> _Call:
+    """For a method of a connection or cursor, such as `commit`, that another's cancel could hit."""
+
+    def noting_method(subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+        connection, me = getattr(subject, "connection", subject), threading.get_ident()
+        outer, _in_use[me] = _in_use.get(me), (connection, running.thread)
         try:
             if _cancelling:
                 _await_cancels(connection)
-            if thread is None:
-                return method(cursor, *args, **kwargs)
-            thread.check()
-            run = functools.partial(method, cursor, *args, **kwargs)
-            cancel = functools.partial(_cancel_if_alone, connection, connection.cancel)
-            return _query(thread, "psycopg2", run, cancel)
+            return method(subject, *args, **kwargs)
         finally:
             if outer is None:
                 _in_use.pop(me, None)
             else:  # This is inside a function that another query is calling.
                 _in_use[me] = outer
 
-    return stopping_method
+    return noting_method
 
 
 def wrap_sqlite(method: _Call) -> _Call:
