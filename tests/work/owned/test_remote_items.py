@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from joblib.externals.loky import process_executor as loky
 
 from pullcord.core.outcomes import Outcome, StopReason
 from pullcord.work.owned import remote_items
@@ -69,6 +70,23 @@ async def test_an_item_that_outlives_its_broken_pool_is_stopped(executor, work):
         left = work.left()
         with contextlib.suppress(psutil.NoSuchProcess):
             survivor.kill()  # Newer Pythons' pools wait for it for ever.
+    assert ((await ended(job)).outcome, left) == (Outcome.CANCELLED, True)
+
+
+async def test_an_item_that_loky_has_failed_but_not_yet_killed_is_stopped(
+    executor, work, monkeypatch
+):
+    futures, may_kill, kill = [], Flag(), loky.kill_process_tree
+    monkeypatch.setattr(loky, "kill_process_tree", lambda it: may_kill.hold() or kill(it))
+    pool = loky.ProcessPoolExecutor(1, context=FORK)
+    job, _ = then_idle(executor, lambda: futures.append(pool.submit(toil, work.path)))
+    await until(lambda: futures and work.began())
+    pool.shutdown(wait=False, kill_workers=True)
+    await until(futures[0].done)
+    job.stop(StopReason.USER)
+    await until(lambda: work.left() or job.ended.done())
+    left = work.left()
+    may_kill.set()
     assert ((await ended(job)).outcome, left) == (Outcome.CANCELLED, True)
 
 

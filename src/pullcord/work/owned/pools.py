@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import BrokenExecutor, CancelledError, Future
 from typing import Any
@@ -159,7 +160,11 @@ def wrap_process_submit(install: Callable[[], None], submit: _Call) -> _Call:
             source.scope.remove(remote)
             raise
         _items[future] = source.scope
-        is_over = functools.partial(_has_left_its_worker, future, pool, workers)
+        if hasattr(pool, "_flags"):
+            manager = pool._executor_manager_thread
+            is_over = functools.partial(_has_left_loky, future, pool._flags, manager)
+        else:
+            is_over = functools.partial(_has_left_its_worker, future, pool, workers)
         remote.follow(is_over, cancel=functools.partial(_cancel, future))
         future.add_done_callback(remote.look)
         return future
@@ -291,6 +296,15 @@ def _has_left_its_worker(future: Future[Any], pool: object, workers: dict[int, A
         return True
     was_failed = isinstance(future.exception(), BrokenExecutor)
     return not (was_failed and any(each.is_alive() for each in workers.copy().values()))
+
+
+def _has_left_loky(future: Future[Any], flags: Any, manager: threading.Thread | None) -> bool:
+    """loky's manager also fails the futures first. It ends when it has killed the workers."""
+    if not future.done():
+        return False
+    if future.cancelled() or future.exception() is None or manager is None:
+        return True
+    return not ((flags.broken or flags.kill_workers) and manager.is_alive())
 
 
 def _is_over(pool: Any, job: int) -> bool:
