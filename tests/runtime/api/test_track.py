@@ -65,6 +65,30 @@ async def test_a_stop_from_another_runtime_ends_the_block_and_all_that_it_starte
         assert outcomes((await task).receipt) == [("run", "tracked", "cancelled")]
 
 
+async def test_a_generator_that_a_stopped_blocks_error_holds_is_closed_first(runtime):
+    began, closed = Flag(), []
+
+    async def rows():
+        try:
+            yield
+        finally:
+            await asyncio.sleep(0.05)
+            closed.append(True)
+
+    async def read():
+        source = rows()
+        await anext(source)
+        try:
+            began.set() or await forever()
+        finally:
+            raise KeyError("lost")
+
+    task = await tracking(runtime, read)
+    await began
+    assert ((await runtime.cancel("r1")).confirmed, closed) == (True, [True])
+    await asyncio.gather(task, return_exceptions=True)
+
+
 async def test_an_exception_fails_the_turn_and_is_raised(runtime):
     with pytest.raises(KeyError):
         async with runtime.track() as run:

@@ -175,9 +175,18 @@ class Client:
         while not self.over.is_set():
             self.scene.acquire()
 
-    def waiting_to_be_asked(self):
+    def awaiting_a_reply(self):
         while not self.over.is_set():
             self.over.wait()
+
+def flush_when_told(over, flushed):
+    over.wait()
+    flushed.append(True)
+
+async def flush_soon_when_told(over, flushed):
+    await over.wait()
+    await asyncio.sleep(0.01)
+    flushed.append(True)
 
 async def upload_for_ever(began):
     while True:
@@ -196,7 +205,11 @@ async def upload_awaiting_its_turn(began):
     while True:
         began.set() or await asyncio.Semaphore(0).acquire()
 
-async def upload_when_asked(began):
+async def upload_awaiting_an_event(began):
+    while True:
+        began.set() or await asyncio.Event().wait()
+
+async def upload_awaiting_a_queue(began):
     while True:
         began.set() or await asyncio.Queue().get()
 
@@ -298,10 +311,10 @@ async def test_a_loop_that_ends_when_its_work_is_done_is_no_keep_alive(executor,
     [
         *("pinging", "pinging_while_in_use", "polling_until_closed", "polling_between_reads"),
         *("polling_between_selects", "pausing_then_asking", "waiting_for_its_turn"),
-        "waiting_to_be_asked",
+        "awaiting_a_reply",
     ],
 )
-async def test_an_endless_thread_is_unseen_unless_it_waits_to_be_asked(executor, how):
+async def test_an_endless_thread_is_unseen(executor, how):
     paused, turn = threading.Event(), threading.Semaphore(0)
     client = library["Client"](threading.Event(), turn if "turn" in how else paused)
     call = await started(executor, lambda: library["start"](getattr(client, how)))
@@ -309,20 +322,55 @@ async def test_an_endless_thread_is_unseen_unless_it_waits_to_be_asked(executor,
     verdict = await stopped(call)
     client.over.set()
     turn.release()
-    assert bool(verdict.unseen) is (how != "waiting_to_be_asked")
+    assert verdict.unseen
 
 
 @pytest.mark.parametrize(
-    "how", ["for_ever", "after_a_timeout", "awaiting_a_reply", "awaiting_its_turn", "when_asked"]
+    "how",
+    [
+        *("for_ever", "after_a_timeout", "awaiting_a_reply", "awaiting_its_turn"),
+        *("awaiting_an_event", "awaiting_a_queue"),
+    ],
 )
-async def test_an_endless_task_is_unseen_unless_it_waits_to_be_asked(executor, how):
+async def test_an_endless_task_is_unseen(executor, how):
     began, tasks, start = Flag(), [], library["start_upload"]
     upload = library[f"upload_{how}"]
     call = await started(executor, lambda: tasks.append(start(upload, began)), awaiting=True)
     await began
     verdict = await stopped(call)
     assert tasks[0].cancel(), "the stop left it alone"
-    assert bool(verdict.unseen) is (how != "when_asked")
+    assert verdict.unseen
+
+
+@pytest.mark.parametrize("kind", ["thread", "task"])
+async def test_a_service_that_cleanup_tells_to_end_is_waited_for(executor, kind):
+    over = threading.Event() if kind == "thread" else asyncio.Event()
+    began, flushed = Flag(), []
+
+    async def work():
+        if kind == "thread":
+            library["start"](library["flush_when_told"], over, flushed)
+        else:
+            library["start_upload"](lambda it: flushing, over)
+        try:
+            await until(lambda: (over._cond if kind == "thread" else over)._waiters)
+            began.set() or await asyncio.sleep(AMPLE_S)
+        finally:
+            over.set()
+
+    flushing = kind == "task" and library["flush_soon_when_told"](over, flushed)
+    call = submit(executor, work)
+    await began
+    assert ((await stopped(call)).unseen, flushed) == ((), [True])
+
+
+async def test_a_librarys_idle_event_loop_leaves_nothing_unseen(executor):
+    loop = asyncio.new_event_loop()
+    call = await started(executor, lambda: library["start"](loop.run_forever))
+    assert (await stopped(call)).unseen == ()
+    loop.call_soon_threadsafe(loop.stop)
+    await until(lambda: not loop.is_running())
+    loop.close()
 
 
 async def test_the_timers_and_tasks_of_known_clients_leave_nothing_unseen(executor, server):

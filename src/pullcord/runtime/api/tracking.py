@@ -50,7 +50,7 @@ class TrackedRun:
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        self._inside.close()
+        self._leave(error)
         by_others = isinstance(error, asyncio.CancelledError) and _cancels_so_far() > self._cancels
         ours = not by_others and self._was_stopped_by(error)
         ending = asyncio.create_task(self._end(error, ours=ours))
@@ -78,7 +78,7 @@ class TrackedRun:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        self._inside.close()
+        self._leave(error)
         assert self._turn is not None
         ours = self._was_stopped_by(error)
 
@@ -92,6 +92,11 @@ class TrackedRun:
             self._turn.block.end(Ending(error=error, touched=True))
             self._note_receipt()
         return ours
+
+    def _leave(self, error: BaseException | None) -> None:
+        assert self._turn is not None
+        with self._inside:
+            self._turn.block.release(error)
 
     def _new_turn(self, frame: FrameType) -> TrackedTurn:
         if self._turn is not None:

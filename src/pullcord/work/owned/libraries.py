@@ -38,6 +38,7 @@ _THEIR_SERVICES = (
 _HOUSEKEEPERS = (
     *(f"{module}." for module in _TELEMETRY),
     *("aiohttp.", "asyncpg.", "psycopg_pool.", "pymongo.periodic_executor.", "websockets."),
+    *(*_THEIR_SERVICES, "mcp.client.", "mcp.shared."),
 )
 
 
@@ -49,7 +50,7 @@ def runs_own_code(module: str) -> bool:
 
 
 def only_keeps_house(module: str) -> bool:
-    """Whether this module's timers and endless loops only look after connections or telemetry."""
+    """Whether this module's timers and endless loops only serve requests, or keep house."""
     return f"{module}.".startswith(_HOUSEKEEPERS)
 
 

@@ -13,7 +13,8 @@ from typing import Any
 from pullcord.core.outcomes import WorkKind
 from pullcord.work.interrupt.interrupt import MOMENT_S
 from pullcord.work.interrupt.own_code import NEVER_OWN, package_of
-from pullcord.work.owned import libraries, services, tasks
+from pullcord.work.owned import libraries, services
+from pullcord.work.owned.generators import release_frames
 from pullcord.work.owned.origins import (
     Origin,
     current_origin,
@@ -48,6 +49,9 @@ class _LoopTimer(Member):
         try:
             if not self._stopped:
                 self._callback(*args)
+        except BaseException as error:
+            release_frames(error)
+            raise
         finally:
             self.handle = None
             self.scope.remove(self)
@@ -76,6 +80,9 @@ class _Handover(Member):
         current_member.set(self)  # By now the sender may have gone over to cleanup.
         try:
             self._callback(*args)
+        except BaseException as error:
+            release_frames(error)
+            raise
         finally:
             _handed_over.running, self.handle = False, None
             self.scope.remove(self, replaced=True)
@@ -143,6 +150,7 @@ class _LibraryTimers(Bystander):
         self._scope, self._loop = scope, loop
         # A timer's handle alone holds the callback, and lets go of it when it is cancelled.
         self._pending: dict[object, object] = {}
+        self._was_pending = False
 
     def follow(self, callback: _Call) -> _Call:
         pending, key = self._pending, object()
@@ -157,8 +165,12 @@ class _LibraryTimers(Bystander):
         pending[key] = weakref.ref(fire, lambda _: pending.pop(key, None))
         return fire
 
+    def as_member(self) -> None:
+        # One may fire between the scope's closing and `let_go`, and start work with no owner.
+        self._was_pending = bool(self._pending)
+
     def let_go(self) -> None:
-        if self._pending and not self._loop.is_closed():
+        if (self._was_pending or self._pending) and not self._loop.is_closed():
             self._scope.unseen = _SET_BY_A_LIBRARY
 
 
@@ -308,8 +320,7 @@ def _scheduler_of(callback: Any, parent: Member, loop: Any) -> _Scheduler | None
 def _followed(callback: _Call, parent: Member, loop: Any, module: str) -> _Call:
     """What to schedule in place of a callback that a library in `module` gives only data."""
     scope = parent.scope
-    if module.startswith(("asyncio.", "anyio.")):
-        tasks.note_timeout(scope)
+    if module.startswith(("asyncio.", "anyio.")):  # It only wakes a task.
         return callback
     if libraries.only_keeps_house(module) or origin(parent) is None:
         return callback

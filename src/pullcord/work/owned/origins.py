@@ -15,6 +15,7 @@ from pullcord.work.interrupt import settrace
 from pullcord.work.interrupt.own_code import OwnCode, is_pullcords, passes_through
 from pullcord.work.interrupt.safe_points import cleans_up, imports
 from pullcord.work.owned import libraries
+from pullcord.work.owned.generators import release_frames
 from pullcord.work.owned.owned_thread import running
 from pullcord.work.owned.scope import Member, Scope, StandIn, current_member
 from pullcord.work.waiting import running_loop
@@ -28,6 +29,7 @@ _GO_BETWEENS = (
 _RUNS_A_LOOP = frozenset({"_run", "run", "run_forever", "run_until_complete"})
 _RUNS_A_CHUNK = frozenset({"mapstar", "starmapstar", "_process_chunk"})
 _TRACER = settrace.__name__
+_RELEASES = release_frames.__code__
 _MAX_DEPTH = 3
 _MAX_ITEMS = 16
 
@@ -203,7 +205,8 @@ def _stack(task: asyncio.Task[Any] | None) -> list[types.FrameType]:
             and frame.f_code.co_name not in _RUNS_A_CHUNK
         ):
             stack.append(frame)
-        frame = None if frame is top else frame.f_back
+        is_last = frame is top or frame.f_code is _RELEASES  # Cleanup is not its closer's doing.
+        frame = None if is_last else frame.f_back
     if frame is not None and frame is base and not is_pullcords(frame.f_code.co_filename):
         stack.append(frame)  # The work is a block in it.
     return stack

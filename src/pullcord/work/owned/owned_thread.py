@@ -19,6 +19,7 @@ from pullcord.work.cancel import current_signal
 from pullcord.work.clock import deadlines
 from pullcord.work.interrupt.interrupt import Interrupt
 from pullcord.work.owned import places, services
+from pullcord.work.owned.generators import release_frames
 from pullcord.work.owned.scope import Member, Scope, current_member
 from pullcord.work.owned.thread_children import ThreadChildren
 from pullcord.work.reserves import run_blocking
@@ -74,10 +75,10 @@ class OwnedThread(Member):
         """The driver in which it is running a query."""
         self.is_watched = False
         """Somebody wants to know whether it is a service."""
-        self.rest: services.Rest | None = None
-        """Set while it is watched, and waits as a service does between rounds."""
-        self.keeps_time = False
-        """It has waited with a time limit, so it can wake without anybody's asking."""
+        self.rests = False
+        """It is watched, and waits as a service does between rounds."""
+        self.runs_a_loop = False
+        """It is watched, and its last wait was under an event loop."""
         self._wake: Callable[[], object] | None = None
         self._blocked: _Blocked | None = None
         self._wake_lock = threading.Lock()
@@ -90,7 +91,11 @@ class OwnedThread(Member):
     def run(self, body: Callable[[], _T], *, interruptible: bool = True) -> _T:
         """Call `body` on this thread as the call's work. The caller adds and removes the member."""
         with self._as_the_calls(interruptible=interruptible):
-            return self.interrupt.run(body) if interruptible else body()  # type: ignore[return-value]
+            try:
+                return self.interrupt.run(body) if interruptible else body()  # type: ignore[return-value]
+            except BaseException as error:
+                release_frames(error)
+                raise
 
     @contextlib.contextmanager
     def as_block(self, frame: FrameType) -> Iterator[None]:
@@ -177,8 +182,6 @@ class OwnedThread(Member):
         `wake` makes `block` return early, from another thread. Without it the wait is sliced.
         """
         give_up_at = math.inf if timeout_s is None else monotonic() + timeout_s
-        if timeout_s is not None and self.is_watched and running_loop() is None:
-            self.keeps_time = True  # A loop's timers are judged one by one.
         # Set before the interrupt is read, so either this thread sees a stop or the stop wakes it.
         outer, self._wake = self._wake, wake
         try:
@@ -198,7 +201,8 @@ class OwnedThread(Member):
     def note_wait(self, *, begins: bool, is_pause: bool = False) -> None:
         if self.is_watched and not self.scope.closed:
             base = self.interrupt.base
-            self.rest = services.thread_rest(base, is_pause=is_pause) if begins else None
+            self.runs_a_loop = running_loop() is not None
+            self.rests = begins and services.thread_rests(base, is_pause=is_pause)
 
     def wake_descriptor(self) -> int | None:
         """A file descriptor that `wake_by_descriptor` makes readable. None if there is none."""

@@ -306,11 +306,13 @@ class Scope:
         """`additions` is that count from before the processes were looked at."""
         if self._members:  # The last of them to go comes here again.
             return False
-        for bystander in self._bystanders.copy().values():
+        for bystander in (asked := self._bystanders.copy()).values():
             if (member := bystander.as_member()) is not None:
                 self.add(member)
         with self._lock:
             if self._members or self._on_empty is None or additions != self._additions:
+                return False
+            if not self._bystanders.keys() <= asked.keys():  # One has started another meanwhile.
                 return False
             on_empty, self.closed = self._on_empty, True
             self._on_empty = self._on_leftover = self.root = None

@@ -4,15 +4,14 @@ Both are started by a library and run no code of the tool's. But a service rests
 a loop that has no end of its own, and holds nothing of the tool's to run later. Whatever is not
 seen to be a service is in doubt, and the call waits for it.
 
-A keep-alive and an endless upload rest alike. So a service is left out of the receipt only if it
-does nothing until somebody asks, or if its library is known.
+A keep-alive and an endless upload rest alike, and so do a worker that awaits a job and an upload
+that awaits a reply. So a service is left out of the receipt only if its library is known.
 """
 
 import asyncio
 import collections
 import contextvars
 import dis
-import enum
 import gc
 import logging
 import sys
@@ -30,7 +29,6 @@ _SLEEP, _WAIT_FOR = asyncio.sleep.__code__, asyncio.wait_for.__code__
 _FOR_ITER = dis.opmap["FOR_ITER"]
 # The loops in these are only the way in which they wait.
 _PRIMITIVES = ("threading.", "queue.", "selectors.", "asyncio.queues.", "asyncio.locks.", "anyio.")
-_WAITS_MIDWAY = frozenset({"acquire", "put", "send", "join"})
 # Whoever waits in these has asked for something that is still to come.
 _AWAITS_A_RESULT = ("subprocess.", "concurrent.futures.", "asyncio.subprocess.")
 _READS = ("read", "SocketStream.receive")
@@ -44,17 +42,8 @@ _SET_BY_THREAD = frozenset({"_invoke_excepthook", "_stderr"})
 MAY_GO_ON = "what a library's background loop, which it started, may still do"
 
 
-class Rest(enum.Enum):
-    """What a service waits for between two rounds."""
-
-    REQUEST = enum.auto()
-    """An event, a queue's item or input."""
-    OTHER = enum.auto()
-    """The time, a lock, room in a queue or a future, which may come without anybody's asking."""
-
-
-def thread_rest(base: types.FrameType | None, *, is_pause: bool) -> Rest | None:
-    """None unless the wait that this thread is about to begin is a service's rest."""
+def thread_rests(base: types.FrameType | None, *, is_pause: bool) -> bool:
+    """Whether the wait that this thread is about to begin is a service's rest."""
     frames = []
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None and frame is not base:
@@ -62,26 +51,26 @@ def thread_rest(base: types.FrameType | None, *, is_pause: bool) -> Rest | None:
             frames.append(frame)
         frame = frame.f_back
     if any(each.f_code.co_name == "run_until_complete" for each in frames):
-        return None
+        return False
     reads_a_queue = any(each.f_code.co_qualname == "Queue.get" for each in frames)
-    return _rest(frames, is_pause=is_pause and not reads_a_queue, on_input=True)
+    return _rests(frames, is_pause=is_pause and not reads_a_queue)
 
 
-def task_rest(coroutine: object) -> Rest | None:
-    """None unless a suspended coroutine is a service at rest."""
+def task_rests(coroutine: object) -> bool:
+    """Whether a suspended coroutine is a service at rest."""
     frames, awaited = awaits(coroutine)
     if type(awaited).__name__ == "async_generator_asend":  # What that awaits cannot be seen.
-        return None
+        return False
     codes = [frame.f_code for frame in frames]
     if any(c.co_name.startswith(_READS) or c.co_qualname.startswith(_READS) for c in codes):
-        return None
+        return False
     if limit := next((each for each in frames if each.f_code is _WAIT_FOR), None):
         # Before Python 3.12 it waits through a task of its own.
         inner = limit.f_locals.get("fut")
         inner = inner.get_coro() if isinstance(inner, asyncio.Task) else inner
         if getattr(inner, "__qualname__", "") == "Event.wait":
-            return _rest(frames[: frames.index(limit)][::-1], is_pause=True, on_input=False)
-    return _rest(frames[::-1], is_pause=codes[-1:] == [_SLEEP], on_input=False)
+            return _rests(frames[: frames.index(limit)][::-1], is_pause=True)
+    return _rests(frames[::-1], is_pause=codes[-1:] == [_SLEEP])
 
 
 def awaits(coroutine: object) -> tuple[list[types.FrameType], object]:
@@ -109,29 +98,26 @@ def has_written_files(thread: threading.Thread) -> bool:
     return "\nwrite_bytes: 0\n" not in counts
 
 
-def _rest(frames: list[types.FrameType], *, is_pause: bool, on_input: bool) -> Rest | None:
-    """`frames` are innermost first. `on_input` says how to take a wait that is in no primitive."""
+def _rests(frames: list[types.FrameType], *, is_pause: bool) -> bool:
+    """`frames` are innermost first."""
     modules = [f"{frame.f_globals.get('__name__')}." for frame in frames]
     if any(module.startswith(_AWAITS_A_RESULT) for module in modules):
-        return None
-    is_asked = on_input or any(module.startswith(_PRIMITIVES) for module in modules[:1])
-    rest = Rest.REQUEST if is_asked and not is_pause else Rest.OTHER
+        return False
     is_innermost = True
     for frame, module in zip(frames, modules, strict=True):
         if frame.f_code.co_qualname == "Event.wait" and frame.f_locals.get("timeout") is None:
-            return rest  # It does nothing until somebody tells it to.
+            return True  # It does nothing until somebody tells it to.
         if module.startswith(_PRIMITIVES):
-            rest = Rest.OTHER if frame.f_code.co_name in _WAITS_MIDWAY else rest
             continue
         if frame.f_code.co_code[frame.f_lasti] == _FOR_ITER and is_innermost:
-            return rest  # As in `for item in iter(queue.get, None)`.
+            return True  # As in `for item in iter(queue.get, None)`.
         loops = code_map(frame.f_code).loops_at(line := frame.f_lineno)
         if loops := [loop for loop in loops if not (loop.is_for and loop.first == line)]:
             if runs_out(frame.f_code, loops[-1], line):
-                return None
-            return None if is_pause and ends_by_itself(frame, loops[-1]) else rest
+                return False
+            return not (is_pause and ends_by_itself(frame, loops[-1]))
         is_innermost = False
-    return None
+    return False
 
 
 def _reachable(roots: list[object]) -> Iterator[object]:

@@ -11,6 +11,7 @@ from typing import Any
 from pullcord.core.outcomes import WorkKind
 from pullcord.work.interrupt.interrupt import MOMENT_S
 from pullcord.work.owned import libraries, places, services
+from pullcord.work.owned.generators import release_frames
 from pullcord.work.owned.origins import (
     Origin,
     holds_own_code,
@@ -65,7 +66,8 @@ class OwnedTask(Member):
         if (task := self._task) is not None:
             if self._cancelled_by_the_stop():
                 self.scope.touch()
-                _as(self, lambda: _drop_frames(task))
+            if task.done():
+                _as(self, lambda: _release_frames_of(task))
             member_tasks.pop(task, None)
         self._task = self._thread = self.parent = self.coroutine = None
         self.scope.remove(self)
@@ -140,13 +142,14 @@ class _LibraryTask(Bystander):
     def __init__(self, source: Origin, task: asyncio.Task[Any]) -> None:
         self._scope, self._source = source.scope, source
         self.task = task
-        self.keeps_time = False
-        """It has slept or set a timeout, so it can wake without anybody's asking."""
-        self._rest: services.Rest | None = None
+        self._ended = self._may_go_on = False
         member_tasks[task] = None
 
     def as_member(self) -> Member | None:
-        return _BusyTask(self._scope, self) if self.is_busy() else None
+        if self.is_busy():
+            return _BusyTask(self._scope, self)
+        self._may_go_on = not (self.task.done() or self.task.get_loop().is_closed())
+        return None
 
     def on_stop(self) -> None:
         source, task = self._source, self.task
@@ -162,22 +165,25 @@ class _LibraryTask(Bystander):
                 member.end()
 
     def let_go(self) -> None:
-        if self._source.by_housekeeper or self.task.done() or self.task.get_loop().is_closed():
-            return
-        if self._rest is not services.Rest.REQUEST or self.keeps_time:
+        if self._may_go_on and not self._source.by_housekeeper:
             self._scope.unseen = services.MAY_GO_ON
+
+    def end(self, task: asyncio.Task[Any]) -> None:
+        _release_frames_of(task)
+        self._ended = True
+        self._scope.remove_bystander(task)
 
     def is_busy(self) -> bool:
         task = self.task
-        if task.done() or not task.get_loop().is_running():
+        if self._ended or not task.get_loop().is_running():
             return False
-        coroutine = task.get_coro()
-        if getattr(coroutine, "cr_running", False):  # What it awaits cannot be seen just now.
+        # Without a future to wait for, it is running or about to, whatever its frames say.
+        if (awaited := getattr(task, "_fut_waiter", None)) is None or awaited.done():
             return True
+        coroutine = task.get_coro()
         if task.cancelling() > 0 or places.own_frames(coroutine, self._scope):
             return True
-        self._rest = services.task_rest(coroutine)
-        return self._rest is None
+        return not services.task_rests(coroutine)
 
 
 class _BusyTask(Member):
@@ -195,13 +201,6 @@ class _BusyTask(Member):
         return places.of_coroutine(coroutine, self.scope, spared=True, cancelled=False)
 
 
-def note_timeout(scope: Scope) -> None:
-    """The current task is setting a timer that will wake it."""
-    task = asyncio.current_task() if running_loop() else None
-    if isinstance(started := scope.bystander(task), _LibraryTask):
-        started.keeps_time = True
-
-
 def wrap_create_task(create_task: _Call) -> _Call:
     def owned_create_task(loop: asyncio.AbstractEventLoop, coro: Any, **options: Any) -> Any:
         if (parent := owner()) is None:
@@ -213,8 +212,8 @@ def wrap_create_task(create_task: _Call) -> _Call:
             scope.own, coro
         ):
             task = create_task(loop, coro, **options)
-            if scope.add_bystander(task, _LibraryTask(source, task)):
-                task.add_done_callback(scope.remove_bystander)
+            if scope.add_bystander(task, started := _LibraryTask(source, task)):
+                task.add_done_callback(started.end)
             return task
         member = OwnedTask(scope, name_of(coro), source.parent, spared=source.cleanup)
         member.heeds_shield = not source.passed_through(*libraries.SHIELDS_TOOLS)
@@ -277,11 +276,11 @@ def _as(member: Member | None, create: Callable[[], Any]) -> Any:
         current_member.reset(token)
 
 
-def _drop_frames(task: asyncio.Task[Any]) -> None:
-    """Free a cancelled task's variables, so that the generators among them are closed now."""
-    for each in gc.get_referents(task):  # To ask for its error would take that from the task.
-        if isinstance(each, asyncio.CancelledError):
-            each.__traceback__ = None
+def _release_frames_of(task: asyncio.Task[Any]) -> None:
+    # To ask for its error would take that from the task, or count as having handled it.
+    for each in (getattr(task, "_exception", None), *gc.get_referents(task)):
+        if isinstance(each, BaseException):
+            release_frames(each)
 
 
 def has_callback(future: object, *functions: str) -> bool:

@@ -1,6 +1,5 @@
 """Threads and timers that a call starts."""
 
-import contextlib
 import functools
 import sys
 import threading
@@ -13,6 +12,7 @@ from pullcord.core.outcomes import WorkKind
 from pullcord.work.interrupt.bytecode import code_map
 from pullcord.work.interrupt.safe_points import cleans_up
 from pullcord.work.owned import services
+from pullcord.work.owned.generators import release_frames
 from pullcord.work.owned.libraries import SERVICE_THREADS
 from pullcord.work.owned.origins import (
     Origin,
@@ -126,15 +126,17 @@ class _LibraryThread(_Service, Bystander):
 
     @property
     def is_busy(self) -> bool:
-        return not self._ended and self._member.rest is None
+        return not self._ended and not self._member.rests
 
     def as_member(self) -> Member | None:
         thread, scope = self._thread, self._member.scope
+        self._may_go_on = False
         if self._ended:
             return None
-        if (rest := self._member.rest) is None:
+        if not self._member.rests:
             return _BusyThread(self, self._member)
-        self._may_go_on = rest is not services.Rest.REQUEST or self._member.keeps_time
+        # An event loop's tasks and timers are judged one by one.
+        self._may_go_on = not (self._is_known or self._member.runs_a_loop)
         if services.holds_work(thread, scope.own, scope.cut_waits) or services.has_written_files(
             thread
         ):
@@ -152,7 +154,7 @@ class _LibraryThread(_Service, Bystander):
         self.claim(spared=True)
 
     def let_go(self) -> None:
-        if self._may_go_on and not (self._ended or self._is_known):
+        if self._may_go_on:
             self._member.scope.unseen = services.MAY_GO_ON
         self._member.interrupt.retire()
 
@@ -164,8 +166,11 @@ class _LibraryThread(_Service, Bystander):
             self._count_children()
         outer, running.thread = running.thread, self._member
         try:
-            with contextlib.suppress(Cancelled):
-                self._member.interrupt.run(body)
+            self._member.interrupt.run(body)
+        except BaseException as error:
+            release_frames(error)
+            if not isinstance(error, Cancelled):
+                raise
         finally:
             running.thread = outer
             self.end()

@@ -21,7 +21,7 @@ def wrap_sleep(sleep: _Call) -> _Call:
     def waking_sleep(seconds: Any) -> Any:
         if (thread := running.thread) is None or seconds is None or not _would_block(seconds):
             return sleep(seconds)
-        alarm = _Alarm()
+        alarm = _Alarm(thread)
         thread.wait(alarm.wait, seconds, alarm.ring, sleep=True)
         return None
 
@@ -117,8 +117,9 @@ def wrap_httpcore_lock(enter: _Call) -> _Call:
 class _Alarm:
     """Ends one thread's wait. A condition's `notify` can take it for the lock of a waiter."""
 
-    def __init__(self) -> None:
+    def __init__(self, thread: OwnedThread) -> None:
         self.notified = False
+        self._thread = thread
         self._lock = _thread.allocate_lock()
         self._lock.acquire()
 
@@ -131,13 +132,14 @@ class _Alarm:
             self._lock.release()
 
     def release(self) -> None:
+        self._thread.rests = False  # It has work from now on, though it has yet to wake.
         self.notified = True
         self.ring()
 
 
 def _wait_on(condition: Any, timeout_s: float | None, thread: OwnedThread) -> bool:
     """`Condition.wait` has no public way to wake one chosen waiter, so this takes its steps."""
-    alarm = _Alarm()
+    alarm = _Alarm(thread)
     condition._waiters.append(alarm)
     held = condition._release_save()
     stop = None

@@ -16,6 +16,7 @@ from pullcord.work.cancel import CancelSignal, current_signal
 from pullcord.work.interrupt.own_code import OwnCode, is_pullcords
 from pullcord.work.jobs.job import Ending, Job
 from pullcord.work.owned.constructed_tasks import find_constructed_tasks
+from pullcord.work.owned.generators import release_frames
 from pullcord.work.owned.origins import member_tasks
 from pullcord.work.owned.owned_thread import OwnedThread
 from pullcord.work.owned.scope import Scope, current_member
@@ -98,6 +99,11 @@ class BlockWorker(ScopedWorker):
         if isinstance(error, BaseExceptionGroup):
             return all(map(self.was_stopped_by, error.exceptions))
         return isinstance(error, _CANCELS) or isinstance(error.__cause__, _CANCELS)
+
+    def release(self, error: BaseException | None) -> None:
+        """Close what only this error keeps open, if a stop has come. For the block's last step."""
+        if error is not None and self.scope is not None and self.scope.signal.reason is not None:
+            release_frames(error)
 
     def end(self, ending: Ending) -> None:
         """The block has been left, or will never be entered."""

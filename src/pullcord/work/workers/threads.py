@@ -4,7 +4,6 @@ import contextvars
 import functools
 import inspect
 import threading
-import traceback
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -93,9 +92,6 @@ class ThreadWorker(ScopedWorker):
         try:
             value = self._context.run(root.run, self._body, interruptible=self._interruptible)
         except BaseException as error:
-            # A generator that the tool left suspended runs its cleanup when its last frame lets
-            # go of it. That has to happen here, before the call is said to have ended.
-            traceback.clear_frames(error.__traceback__)
             return Ending(error=error)
         return Ending(value=value)
 
