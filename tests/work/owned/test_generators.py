@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
@@ -160,3 +161,31 @@ async def test_a_shared_generator_that_passes_an_error_on_is_not_closed(executor
     call = submit(executor, patient(lambda: reply.result()))
     assert (await ended(call)).outcome is Outcome.FAILED
     assert next(shared) == "still open"
+
+
+@pytest.mark.parametrize("failing_part", ["the tool", "its task", "its thread", "its item"])
+async def test_without_a_stop_an_error_keeps_its_variables(executor, monkeypatch, failing_part):
+    errors = []
+    monkeypatch.setattr(threading, "excepthook", lambda raised: None)
+
+    def fail(order=7):
+        errors.append(ValueError())
+        raise errors[0]
+
+    async def fail_later():
+        fail()
+
+    async def work():
+        if failing_part == "the tool":
+            fail()
+        elif failing_part == "its task":
+            await asyncio.gather(fail_later(), return_exceptions=True)
+        elif failing_part == "its thread":
+            (thread := threading.Thread(target=fail)).start()
+            thread.join()
+        else:
+            await asyncio.gather(asyncio.to_thread(fail), return_exceptions=True)
+
+    await ended(submit(executor, patient(work)))
+    *_, (frame, _) = traceback.walk_tb(errors[0].__traceback__)
+    assert frame.f_locals["order"] == 7

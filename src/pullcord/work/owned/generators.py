@@ -4,6 +4,14 @@ import contextlib
 import gc
 import traceback
 
+from pullcord.work.owned.scope import Scope
+
+
+def release_if_stopped(scope: Scope, error: BaseException) -> None:
+    """Without a stop there is no receipt to keep true, and an error tracker wants the variables."""
+    if scope.signal.reason is not None:
+        release_frames(error)
+
 
 def release_frames(error: BaseException) -> None:
     """Drop the variables of the finished frames of an error and of all the errors behind it.

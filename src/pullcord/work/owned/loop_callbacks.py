@@ -14,7 +14,7 @@ from pullcord.core.outcomes import WorkKind
 from pullcord.work.interrupt.interrupt import MOMENT_S
 from pullcord.work.interrupt.own_code import NEVER_OWN, package_of
 from pullcord.work.owned import libraries, services
-from pullcord.work.owned.generators import release_frames
+from pullcord.work.owned.generators import release_if_stopped
 from pullcord.work.owned.origins import (
     Origin,
     current_origin,
@@ -50,7 +50,7 @@ class _LoopTimer(Member):
             if not self._stopped:
                 self._callback(*args)
         except BaseException as error:
-            release_frames(error)
+            release_if_stopped(self.scope, error)
             raise
         finally:
             self.handle = None
@@ -81,7 +81,7 @@ class _Handover(Member):
         try:
             self._callback(*args)
         except BaseException as error:
-            release_frames(error)
+            release_if_stopped(self.scope, error)
             raise
         finally:
             _handed_over.running, self.handle = False, None

@@ -19,7 +19,7 @@ from pullcord.work.cancel import current_signal
 from pullcord.work.clock import deadlines
 from pullcord.work.interrupt.interrupt import Interrupt
 from pullcord.work.owned import places, services
-from pullcord.work.owned.generators import release_frames
+from pullcord.work.owned.generators import release_if_stopped
 from pullcord.work.owned.scope import Member, Scope, current_member
 from pullcord.work.owned.thread_children import ThreadChildren
 from pullcord.work.reserves import run_blocking
@@ -94,7 +94,7 @@ class OwnedThread(Member):
             try:
                 return self.interrupt.run(body) if interruptible else body()  # type: ignore[return-value]
             except BaseException as error:
-                release_frames(error)
+                release_if_stopped(self.scope, error)
                 raise
 
     @contextlib.contextmanager

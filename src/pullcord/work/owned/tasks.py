@@ -11,7 +11,7 @@ from typing import Any
 from pullcord.core.outcomes import WorkKind
 from pullcord.work.interrupt.interrupt import MOMENT_S
 from pullcord.work.owned import libraries, places, services
-from pullcord.work.owned.generators import release_frames
+from pullcord.work.owned.generators import release_if_stopped
 from pullcord.work.owned.origins import (
     Origin,
     holds_own_code,
@@ -67,7 +67,7 @@ class OwnedTask(Member):
             if self._cancelled_by_the_stop():
                 self.scope.touch()
             if task.done():
-                _as(self, lambda: _release_frames_of(task))
+                _as(self, lambda: _release_frames_of(task, self.scope))
             member_tasks.pop(task, None)
         self._task = self._thread = self.parent = self.coroutine = None
         self.scope.remove(self)
@@ -169,7 +169,7 @@ class _LibraryTask(Bystander):
             self._scope.unseen = services.MAY_GO_ON
 
     def end(self, task: asyncio.Task[Any]) -> None:
-        _release_frames_of(task)
+        _release_frames_of(task, self._scope)
         self._ended = True
         self._scope.remove_bystander(task)
 
@@ -276,11 +276,11 @@ def _as(member: Member | None, create: Callable[[], Any]) -> Any:
         current_member.reset(token)
 
 
-def _release_frames_of(task: asyncio.Task[Any]) -> None:
+def _release_frames_of(task: asyncio.Task[Any], scope: Scope) -> None:
     # To ask for its error would take that from the task, or count as having handled it.
     for each in (getattr(task, "_exception", None), *gc.get_referents(task)):
         if isinstance(each, BaseException):
-            release_frames(each)
+            release_if_stopped(scope, each)
 
 
 def has_callback(future: object, *functions: str) -> bool:

@@ -12,7 +12,7 @@ from pullcord.core.outcomes import WorkKind
 from pullcord.work.interrupt.bytecode import code_map
 from pullcord.work.interrupt.safe_points import cleans_up
 from pullcord.work.owned import services
-from pullcord.work.owned.generators import release_frames
+from pullcord.work.owned.generators import release_if_stopped
 from pullcord.work.owned.libraries import SERVICE_THREADS
 from pullcord.work.owned.origins import (
     Origin,
@@ -168,7 +168,7 @@ class _LibraryThread(_Service, Bystander):
         try:
             self._member.interrupt.run(body)
         except BaseException as error:
-            release_frames(error)
+            release_if_stopped(self._member.scope, error)
             if not isinstance(error, Cancelled):
                 raise
         finally:

@@ -16,7 +16,7 @@ from pullcord.work.cancel import CancelSignal, current_signal
 from pullcord.work.interrupt.own_code import OwnCode, is_pullcords
 from pullcord.work.jobs.job import Ending, Job
 from pullcord.work.owned.constructed_tasks import find_constructed_tasks
-from pullcord.work.owned.generators import release_frames
+from pullcord.work.owned.generators import release_if_stopped
 from pullcord.work.owned.origins import member_tasks
 from pullcord.work.owned.owned_thread import OwnedThread
 from pullcord.work.owned.scope import Scope, current_member
@@ -102,8 +102,8 @@ class BlockWorker(ScopedWorker):
 
     def release(self, error: BaseException | None) -> None:
         """Close what only this error keeps open, if a stop has come. For the block's last step."""
-        if error is not None and self.scope is not None and self.scope.signal.reason is not None:
-            release_frames(error)
+        if error is not None and self.scope is not None:
+            release_if_stopped(self.scope, error)
 
     def end(self, ending: Ending) -> None:
         """The block has been left, or will never be entered."""

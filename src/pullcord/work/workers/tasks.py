@@ -10,7 +10,7 @@ from typing import Any
 from pullcord.work.cancel import current_signal
 from pullcord.work.jobs.job import Ending, Job
 from pullcord.work.owned.constructed_tasks import after_finding_tasks
-from pullcord.work.owned.generators import release_frames
+from pullcord.work.owned.generators import release_if_stopped
 from pullcord.work.owned.scope import Scope, current_member
 from pullcord.work.owned.tasks import OwnedTask
 from pullcord.work.workers.scoped import ScopedWorker, end_body
@@ -70,7 +70,7 @@ class TaskWorker(ScopedWorker):
             root.coroutine = self._body() if callable(self._body) else self._body
             value = await StepWatch(job).run(root.coroutine)
         except BaseException as error:
-            release_frames(error)
+            release_if_stopped(root.scope, error)
             if root.cancelled and isinstance(error, asyncio.CancelledError):
                 error.__traceback__ = None  # Its frames would hold the job in a cycle.
             # SystemExit and KeyboardInterrupt too: out of a task, they would stop the loop.

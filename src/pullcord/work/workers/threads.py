@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from pullcord.core.outcomes import StopMode, WorkKind
 from pullcord.work.jobs.job import Ending, Job
+from pullcord.work.owned.generators import release_frames
 from pullcord.work.owned.owned_thread import OwnedThread
 from pullcord.work.owned.scope import Scope
 from pullcord.work.waiting import call_on
@@ -92,6 +93,7 @@ class ThreadWorker(ScopedWorker):
         try:
             value = self._context.run(root.run, self._body, interruptible=self._interruptible)
         except BaseException as error:
+            release_frames(error)  # Or a generator's blocking cleanup would run on the event loop.
             return Ending(error=error)
         return Ending(value=value)
 
