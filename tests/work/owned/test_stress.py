@@ -26,3 +26,8 @@ def test_the_checks_catch_a_wait_that_is_cut_anywhere(monkeypatch):
     monkeypatch.setattr("pullcord.work.interrupt.safe_points.at_wait", lambda *_, **__: When.NOW)
     monkeypatch.setattr("pullcord.work.interrupt.interrupt.Interrupt.answered", False)
     assert "its cleanup was cut" in stress_sharing.run(range(3))[0]
+
+
+def test_the_timers_of_the_stop_itself_are_not_taken_for_a_librarys():
+    # In these, a task waits to be cancelled after its parent, and ends before its timer fires.
+    assert stress_nesting.run([14, 83, 182] * 2).unconfirmed == []

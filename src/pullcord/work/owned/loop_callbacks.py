@@ -320,7 +320,7 @@ def _scheduler_of(callback: Any, parent: Member, loop: Any) -> _Scheduler | None
 def _followed(callback: _Call, parent: Member, loop: Any, module: str) -> _Call:
     """What to schedule in place of a callback that a library in `module` gives only data."""
     scope = parent.scope
-    if module.startswith(("asyncio.", "anyio.")):  # It only wakes a task.
+    if module.startswith(("asyncio.", "anyio.", "pullcord.")):  # These start no work with one.
         return callback
     if libraries.only_keeps_house(module) or origin(parent) is None:
         return callback
