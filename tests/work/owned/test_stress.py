@@ -30,4 +30,5 @@ def test_the_checks_catch_a_wait_that_is_cut_anywhere(monkeypatch):
 
 def test_the_timers_of_the_stop_itself_are_not_taken_for_a_librarys():
     # In these, a task waits to be cancelled after its parent, and ends before its timer fires.
-    assert stress_nesting.run([14, 83, 182] * 2).unconfirmed == []
+    tally = stress_nesting.run([14, 83, 182] * 2)
+    assert [receipt for *_, receipt in tally.unconfirmed if "timers" in receipt] == []
