@@ -22,13 +22,14 @@ PRIVATE_API = {
     ),
     "pullcord.work.interrupt.settrace": "_handle_exitstatus",
     "pullcord.work.owned.pools": (
-        "_broken _cache _done_callbacks _job _pool _processes _state _threads _worker_handler"
+        "_broken _cache _done_callbacks _executor_manager_thread _flags _job _pool _processes "
+        "_state _threads _worker_handler"
     ),
     "pullcord.work.owned.queue_readers": "_callbacks _done_callbacks",
     "pullcord.work.owned.conditions": "_waiters",
     "pullcord.work.owned.queues": "_get _getters _qsize _unfinished_tasks _waiters",
     "pullcord.work.owned.shared_processes": "_children _popen _threads_wakeups",
-    "pullcord.work.owned.tasks": "_callbacks",
+    "pullcord.work.owned.tasks": "_callbacks _exception _fut_waiter",
     "pullcord.work.owned.unseen_jobs": "_state",
     "pullcord.work.owned.waits": "_acquire_restore _is_owned _release_save _waiters",
     "pullcord.work.processes.python.pickling": "_initializing",

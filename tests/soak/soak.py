@@ -17,6 +17,8 @@ from pathlib import Path
 from unittest import mock
 
 from pullcord import Operator, Runtime
+from pullcord.journal.sqlite.journal import SqliteJournal
+from pullcord.runtime.api.runtime import lifecycle_of
 from pullcord.work import reserves
 from pullcord.work.processes.guardian_link import guardian
 from tests.simulation.checker import Broken
@@ -93,7 +95,15 @@ async def _baseline(users, count):
     await turn.result()
     await _until_idle(users.runtime)
     _fill_sqlites_spare_descriptors(users.runtime.journal)
+    for runtime in (users.runtime, users.other):
+        await _open_log_watch(lifecycle_of(runtime).services.journal)
     return await count()
+
+
+async def _open_log_watch(journal):
+    """Its thread opens two descriptors when it first finds nothing to do, which may come later."""
+    if isinstance(journal, SqliteJournal):
+        await journal.write(lambda _: journal._log_watch.arm())
 
 
 def _fill_sqlites_spare_descriptors(journal):

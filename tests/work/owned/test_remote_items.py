@@ -138,14 +138,14 @@ async def test_a_stop_that_crosses_the_items_end_leaves_no_folder(
     makedirs, over, futures = os.makedirs, Flag(), []
 
     def after_the_end(*args, **options):
-        Path(work.path).write_text("")
+        pipe.close()  # Two threads may each carry out the stop.
         over.hold()
         makedirs(*args, **options)
 
     job, done = then_idle(executor, lambda: futures.append(pool.submit(Path(work.path).read_text)))
     await done
     futures[0].add_done_callback(lambda _: over.set())
-    await until(futures[0].running)
+    pipe = await asyncio.to_thread(open, work.path, "w")  # It returns once the item is reading.
     monkeypatch.setattr(os, "makedirs", after_the_end)
     job.stop(StopReason.USER)
     await ended(job)
