@@ -92,9 +92,12 @@ def test_a_conversation_is_renamed_exported_and_deleted(console, page, server):
 
 def test_a_message_to_a_deleted_conversation_is_handed_back(console, page, server):
     console.say("Soon gone", ["Yes."])
+    expect(console.status).to_have_text("completed")
     expect(page.locator(".timeline summary")).to_contain_text("1 request")
     name, asked = server.ask("v1/turns")["data"][0]["conversation"], len(server.model.requests)
-    page.route("**/v1/turns?*", lambda route: route.abort())  # So the page has yet to notice.
+    # The page must have yet to notice. Once a listing has failed, no earlier update is under way.
+    with page.expect_event("requestfailed", lambda request: f"conversation={name}" in request.url):
+        page.route("**/v1/turns?*", lambda route: route.abort())
     server.beside(lambda runtime: runtime.delete(name))
     console.say("And then?")
     expect(page.locator(".notice")).to_contain_text("Not sent")

@@ -81,13 +81,14 @@ async def test_the_network_can_be_allowed(host, root, server):
     assert await host.text(tools_of(root, network=True)["shell"], command=server) == "[exit code 0]"
 
 
-async def test_a_services_socket_file_is_covered(host, beside):
+async def test_a_services_socket_file_is_covered(host, root):
+    # Not in `beside`: other tests' sandboxes would cover it too, and fail to start as it goes.
     with socket.socket(socket.AF_UNIX) as service:
-        service.bind(str(beside / "service"))
+        service.bind(str(root / "s"))
         service.listen()
         for sandbox, code in ((True, 1), (False, 0)):
-            shell = tools_of(beside / "root", sandbox=sandbox)["shell"]
-            assert await host.text(shell, command="test -S ../service") == f"[exit code {code}]"
+            shell = tools_of(root, sandbox=sandbox)["shell"]
+            assert await host.text(shell, command="test -S s") == f"[exit code {code}]"
 
 
 @pytest.mark.parametrize("journal", ["agents.db", "root/agents.db"])
