@@ -15,7 +15,7 @@ from benchmarks.stopping import Work, start_canceller
 from pullcord import Agent, Model, Runtime, tool
 
 TURNS = 100
-SETTLE_S, IDLE_S = 10, 20
+SETTLE_S, IDLE_S = 10, 60  # CPU time is counted in ticks of 10 ms.
 ROUNDS = 11
 LIMIT_PERCENT = 0.3
 

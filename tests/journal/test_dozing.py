@@ -12,6 +12,7 @@ import pytest
 from pullcord.journal import Store
 from pullcord.journal.sqlite import database, log_watch
 from pullcord.journal.sqlite import journal as sqlite_journal
+from pullcord.journal.sqlite.renewal import Renewal
 from pullcord.journal.tables import schema
 from tests.journal.test_journal import RUNNING, new_turn, note, opened
 
@@ -121,3 +122,20 @@ async def test_an_older_journal_that_nobody_has_open_is_seldom_opened(journal_pa
         monkeypatch.setattr(sqlite_journal, "take_batch", noting)
         journal.watch(1, 0, print)
         assert waits.get(timeout=30) == sqlite_journal.DOZE_S
+
+
+async def test_renewing_its_lease_is_no_commit_to_tell_of(journal_path, monkeypatch):
+    heard, renewed = queue.SimpleQueue(), threading.Semaphore(0)
+    monkeypatch.setattr(Renewal, "set_result", lambda *_: renewed.release())
+    async with opened(journal_path, lease_s=0.2) as journal:
+        await journal.write(lambda store: journal.hold_lease(store, lambda: False))
+        journal.watch_commits(lambda: heard.put("written"))
+        assert heard.get(timeout=30)
+        while renewed.acquire(blocking=False):
+            pass
+        assert all(renewed.acquire(timeout=30) for _ in range(3))
+        await journal.write(lambda store: store.turn(1))  # As every read is, in memory.
+        assert all(renewed.acquire(timeout=30) for _ in range(2))
+        assert heard.empty()
+        await journal.write(new_turn("a", note(1)))
+        assert heard.get(timeout=30)

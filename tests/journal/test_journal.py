@@ -27,8 +27,8 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="It needs modes, fork
 
 
 @contextlib.asynccontextmanager
-async def opened(path):
-    journal = journal_at(str(path))
+async def opened(path, **options):
+    journal = journal_at(str(path), **options)
     try:
         await journal.open()
         yield journal

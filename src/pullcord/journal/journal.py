@@ -162,7 +162,8 @@ class Journal(ABC):
     def watch_commits(self, listener: Callable[[], object] | None) -> None:  # noqa: B027
         """Call `listener`, on a thread of the journal, soon after any process has written.
 
-        There is one such listener, which None removes. A `shared` journal never calls it.
+        There is one such listener, which None removes. A `shared` journal never calls it, and
+        the renewals of this journal's lease do not count.
         """
 
     @abstractmethod

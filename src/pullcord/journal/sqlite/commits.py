@@ -3,6 +3,8 @@
 import sqlite3
 from collections.abc import Callable
 
+from pullcord.journal.tables.store import Store
+
 POLL_S = 0.04
 
 
@@ -16,6 +18,14 @@ class Commits:
         self.listener: Callable[[], object] | None = None
         self._seen: tuple[int, int] | None = None
         self._look_at = 0.0
+        self._quiet_changes = 0
+
+    def quietly(self, write: Callable[[Store], object], store: Store) -> None:
+        """Make a write of this journal's that the listener need not hear of."""
+        [(before,)] = store.db.execute("SELECT total_changes()")
+        write(store)
+        [(after,)] = store.db.execute("SELECT total_changes()")
+        self._quiet_changes += after - before
 
     def is_due(self, now: float, *, at_once: bool) -> bool:
         return self.listener is not None and (at_once or now >= self._look_at)
@@ -23,7 +33,8 @@ class Commits:
     def look(self, db: sqlite3.Connection, now: float) -> None:
         self._look_at = now + POLL_S * 0.9
         # The first counts other connections' writes, and the second this one's.
-        seen = db.execute("PRAGMA data_version").fetchone()[0], db.total_changes
+        [(version,)] = db.execute("PRAGMA data_version")
+        seen = version, db.total_changes - self._quiet_changes
         if seen != self._seen and (listener := self.listener):
             self._seen = seen
             listener()

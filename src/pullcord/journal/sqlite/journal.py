@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import sqlite3
 import time
 from collections.abc import Callable
@@ -69,8 +70,11 @@ class SqliteJournal(Journal):
         return await asyncio.wrap_future(self._readers.submit(self._read, action))
 
     def hold_lease(self, store: Store, abandoned: Callable[[], bool]) -> None:
-        store.leases.renew(self.owner, self._lease_s)
+        self._renew(store)
         self._renewal.hold(abandoned)
+
+    def _renew(self, store: Store) -> None:
+        store.leases.renew(self.owner, self._lease_s)
 
     def send(self, topic: str, text: str) -> None:
         if self._readers is not None:  # No other process can read a journal in memory.
@@ -151,7 +155,7 @@ class SqliteJournal(Journal):
             now = time.monotonic()
             doze_at = now + DOZE_AFTER_S if batch else doze_at
             if self._renewal.take_due(now):
-                batch.append((lambda s: s.leases.renew(self.owner, self._lease_s), self._renewal))
+                batch.append((functools.partial(self._commits.quietly, self._renew), self._renewal))
             # Before the last look at the file, so that whatever that misses ends the doze.
             dozing = not batch and now >= doze_at and self._prepare_to_doze()
             if batch and writer.commit(batch) and poller.is_up_to_date(writer.version):

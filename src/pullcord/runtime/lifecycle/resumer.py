@@ -21,7 +21,7 @@ from pullcord.runtime.log.releasing import WAKE_TOPIC
 from pullcord.work.owned.origins import leave_call
 from pullcord.work.waiting import call_on
 
-POLL_S = 1.0
+POLL_S = 2.0
 """A write or an expiry is noticed sooner. The poll is for retries, and for lost notifications."""
 ORPHANS_EVERY_S = 2.0
 RETRY_S = 2.0
@@ -127,6 +127,8 @@ class Resumer:
             while True:
                 wanted = self._recipes or self._turns.keeper.kept
                 self._journal.watch_commits(poke if wanted else None)
+                if self._recipes:
+                    poll_s = min(poll_s, adopt_at - loop.time())
                 timer = loop.call_later(poll_s, poked.set) if wanted else None
                 await poked.wait()
                 poked.clear()
