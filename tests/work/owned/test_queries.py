@@ -13,6 +13,7 @@ import sqlalchemy
 from pullcord import ToolContext, UsageError, current_cancel
 from pullcord.core.outcomes import Outcome, StopReason, WorkKind
 from pullcord.work.owned import duckdb_queries, queries
+from pullcord.work.workers.scoped import install_wrappers
 from tests.work.owned.support import patient
 from tests.work.support import Flag, ended, result, stopped, submit, until
 
@@ -200,6 +201,17 @@ async def test_an_interrupt_that_comes_with_a_row_does_not_fail_later_queries(ex
         assert ((await stopped(job)).outcome, after) == (Outcome.CANCELLED, [(7,), (8,)])
 
 
+@pytest.mark.parametrize("how", ["commit", "rollback", "with"])
+def test_sqlite_is_not_interrupted_while_a_transaction_ends(db, how):
+    install_wrappers()
+    interrupted = []
+    db.execute("insert into entries values (1)")
+    # SQLite calls this as the statement begins, where a stopped thread's interrupt could come.
+    db.set_trace_callback(lambda _: interrupted.append(queries._cancel_if_alone(db, db.interrupt)))
+    db.__exit__(None, None, None) if how == "with" else getattr(db, how)()
+    assert interrupted == [False]
+
+
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 async def test_a_fork_inherits_no_query_and_no_lock_of_another_thread(executor, db):
     entered, release = Flag(), Flag()
@@ -212,7 +224,7 @@ async def test_a_fork_inherits_no_query_and_no_lock_of_another_thread(executor, 
     job = submit(executor, patient(lambda: db.execute("select hold()").fetchall()))
     await entered
     if (pid := os.fork()) == 0:
-        # Its new threads get the ids of the lost ones, and their queries would not be followed.
+        # The lost thread's query would keep every stop from cancelling one on that connection.
         os._exit(bool(queries._in_use) + 2 * (not duckdb_queries._lock.acquire(blocking=False)))
     release.set()
     await ended(job)

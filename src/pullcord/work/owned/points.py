@@ -188,6 +188,7 @@ POINTS = [
     Point("psycopg2.extensions", "cursor", "scroll close", queries.wrap_use),
     Point("psycopg2.extensions", "connection", _TRANSACTS, queries.wrap_use),
     Point("sqlite3", "Connection", "execute executemany executescript", queries.wrap_sqlite),
+    Point("sqlite3", "Connection", "commit rollback __exit__", queries.wrap_use),
     Point("sqlite3", "Cursor", f"{_FETCHES} executescript", queries.wrap_sqlite),
     Point("duckdb", "DuckDBPyConnection", "__getattribute__", duckdb_queries.wrap_lookup),
 ]

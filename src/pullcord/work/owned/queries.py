@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import inspect
 import os
 import re
 import sys
@@ -23,8 +24,8 @@ _SQLITE_PATIENCE_S = 0.01
 _PQ_ACTIVE = 1
 _WRITES = re.compile(r"\b(insert|update|delete|replace|create|drop|alter)\b", re.IGNORECASE)
 
-_in_use: dict[int, tuple[object, OwnedThread | None]] = {}
-"""By thread, the connection that it is running a query on."""
+_in_use: dict[object, tuple[object, OwnedThread | None]] = {}
+"""For each query or commit that is under way, its connection and its thread."""
 _cancelling: dict[threading.Lock, object] = {}
 """Each cancel that is under way, with its connection. It holds the lock until it is over."""
 _began_transaction: dict[int, "ref[Scope]"] = {}
@@ -70,17 +71,14 @@ def wrap_use(method: _Call) -> _Call:
     """For a method of a connection or cursor, such as `commit`, that another's cancel could hit."""
 
     def noting_method(subject: Any, /, *args: Any, **kwargs: Any) -> Any:
-        connection, me = getattr(subject, "connection", subject), threading.get_ident()
-        outer, _in_use[me] = _in_use.get(me), (connection, running.thread)
+        connection = getattr(subject, "connection", subject)
+        _in_use[use := object()] = connection, running.thread
         try:
             if _cancelling:
                 _await_cancels(connection)
             return method(subject, *args, **kwargs)
         finally:
-            if outer is None:
-                _in_use.pop(me, None)
-            else:  # This is inside a function that another query is calling.
-                _in_use[me] = outer
+            _in_use.pop(use, None)
 
     return noting_method
 
@@ -88,31 +86,25 @@ def wrap_use(method: _Call) -> _Call:
 def wrap_sqlite(method: _Call) -> _Call:
     def stopping_method(subject: Any, /, *args: Any, **kwargs: Any) -> Any:
         connection, thread = getattr(subject, "connection", subject), running.thread
-        if (me := threading.get_ident()) in _in_use:  # A function that a query is calling.
+        if thread is not None and thread.query is not None:  # A function that a query is calling.
             return method(subject, *args, **kwargs)
-        _in_use[me] = connection, thread
+        if _began_transaction and not connection.in_transaction:
+            _began_transaction.pop(id(connection), None)
+        if thread is None:
+            return method(subject, *args, **kwargs)
+        if thread.interrupt.pending and not _under_sqlalchemy():
+            thread.check()
+        if not connection.in_transaction:
+            _began_transaction[id(connection)] = ref(thread.scope)
+        run = functools.partial(method, subject, *args, **kwargs)
+        interrupt = functools.partial(_interrupt_sqlite, connection, thread, args[:1])
         try:
-            if _cancelling:
-                _await_cancels(connection)
-            if _began_transaction and not connection.in_transaction:
-                _began_transaction.pop(id(connection), None)
-            if thread is None:
-                return method(subject, *args, **kwargs)
-            if thread.interrupt.pending and not _under_sqlalchemy():
-                thread.check()
-            if not connection.in_transaction:
-                _began_transaction[id(connection)] = ref(thread.scope)
-            run = functools.partial(method, subject, *args, **kwargs)
-            interrupt = functools.partial(_interrupt_sqlite, connection, thread, args[:1])
-            try:
-                return _query(thread, "sqlite3", run, interrupt, subject)
-            finally:
-                if not connection.in_transaction:
-                    _began_transaction.pop(id(connection), None)
+            return _query(thread, "sqlite3", run, interrupt, subject)
         finally:
-            _in_use.pop(me, None)
+            if not connection.in_transaction:
+                _began_transaction.pop(id(connection), None)
 
-    return stopping_method
+    return wrap_use(stopping_method)
 
 
 def _interrupt_sqlite(connection: Any, thread: OwnedThread, statement: tuple[object, ...]) -> bool:
@@ -180,7 +172,8 @@ def _end_statement(cursor: Any) -> None:
     """An interrupt that came too late for a statement fails every query while that is open."""
     sqlite3 = sys.modules["sqlite3"]
     with contextlib.suppress(sqlite3.Error):  # It has been closed.
-        sqlite3.Cursor.execute(cursor, "")  # Unlike a close, this leaves it usable for cleanup.
+        # Unlike a close, this leaves it usable for cleanup. The wrapper would raise instead.
+        inspect.unwrap(sqlite3.Cursor.execute)(cursor, "")
 
 
 def _checking(steps: Generator[Any, Any, Any], thread: OwnedThread) -> Generator[Any, Any, Any]:
@@ -203,7 +196,7 @@ def _under_sqlalchemy() -> bool:
 
 
 def _forget_in_child() -> None:
-    """The other threads are gone, and new ones get their ids."""
+    """The other threads are gone, and will never take their entries out."""
     _in_use.clear()
     _cancelling.clear()
 
