@@ -3,11 +3,12 @@
 import heapq
 import itertools
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable
 from typing import NamedTuple
+
+from pullcord.work.per_process import per_process
 
 logger = logging.getLogger("pullcord")
 
@@ -118,14 +119,9 @@ class _Clocks(NamedTuple):
     chores: Clock
 
 
-_clocks: dict[int, _Clocks] = {}
-"""By pid, because a forked child inherits the objects but not their threads."""
-
-
+@per_process
 def all_clocks() -> _Clocks:
-    # Threads that come at once must get the same ones, or a hold would never be released.
-    pid = os.getpid()
-    return _clocks.get(pid) or _clocks.setdefault(pid, _Clocks(*map(Clock, _Clocks._fields)))
+    return _Clocks(*map(Clock, _Clocks._fields))
 
 
 def deadlines() -> Clock:

@@ -7,7 +7,6 @@ import signal
 import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -15,7 +14,6 @@ import pytest
 from pullcord.core.outcomes import Outcome
 from pullcord.tools import shell
 from pullcord.tools.results import result_text
-from pullcord.work.processes import guardian_link
 from pullcord.work.processes.link import Link
 from pullcord.work.processes.supervisor import wire
 from pullcord.work.processes.supervisors import Supervisors
@@ -85,12 +83,3 @@ async def test_a_fork_as_a_supervisor_starts_does_not_hide_its_death(monkeypatch
         link.socket.settimeout(PATIENCE_S)
         with contextlib.closing(link), pytest.raises(EOFError):
             wire.receive(link.socket)
-
-
-def test_two_first_calls_at_once_get_the_same_guardian(monkeypatch):
-    both = threading.Barrier(2, timeout=PATIENCE_S)
-    monkeypatch.setattr(guardian_link, "GuardianLink", lambda: [both.wait()])
-    monkeypatch.setattr(guardian_link, "os", type("os", (), {"getpid": object().__hash__}))
-    with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(lambda _: guardian_link.guardian(), range(2))
-    assert first is second

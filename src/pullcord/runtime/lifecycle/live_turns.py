@@ -297,10 +297,12 @@ class LiveTurns:
         self._unloaded.withdraw_from(run)
 
     def release(self, run: TurnRun) -> None:
-        for each in () if self.closing else self.keeper.release(run, self.runs):
+        released = () if self.closing else self.keeper.release(run, self.runs)
+        for each in released:
             del self.runs[each.info.principal, each.info.id]
             if seat := self._seats.get(each.info.row.key):
                 seat.run, seat.status = None, each.driver.state.status
+        if released:
             self.prepare_for_answers()
 
     def prepare_for_answers(self) -> None:

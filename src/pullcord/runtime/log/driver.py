@@ -183,7 +183,7 @@ class Driver(View):
 
     def stop(self, request: ev.StopRequested) -> None:
         """Halt the work now and store the stop later, so that the journal cannot delay a kill."""
-        self.record(dataclasses.replace(request, at=request.at or time.time()))
+        self.record(request if request.at else dataclasses.replace(request, at=time.time()))
         self._signal(request)
 
     def suspend(self) -> None:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from pullcord.work.forks import ForkLock
+from pullcord.work.per_process import per_process
 from pullcord.work.processes.link import boot_environment
 
 logger = logging.getLogger("pullcord")
@@ -78,9 +79,6 @@ class GuardianLink:
             self._pipe = None
 
 
-_links: dict[int, GuardianLink] = {}
-
-
+@per_process
 def guardian() -> GuardianLink:
-    # Threads that come at once must get the same one, or a mark would never be released.
-    return _links.get(pid := os.getpid()) or _links.setdefault(pid, GuardianLink())
+    return GuardianLink()

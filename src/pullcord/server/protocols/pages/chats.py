@@ -31,7 +31,7 @@ from pullcord.runtime.setup.definition import definition_of
 from pullcord.server.http.errors import ApiError
 from pullcord.server.http.request_context import RequestContext
 from pullcord.server.protocols.pages import copied
-from pullcord.server.protocols.pages.early_stops import EarlyStops
+from pullcord.server.protocols.pages.early_stops import ChatStops
 from pullcord.server.protocols.pages.exchanges import Exchange, Exchanges
 from pullcord.server.protocols.pages.feed import Feed
 from pullcord.server.protocols.pages.following import closing_updates, with_sub_agents
@@ -190,7 +190,7 @@ class Chat:
         if self.context.service.draining:
             raise ShuttingDown
         id = self._next_turn_id(message_id)
-        stops = EarlyStops(self.principal, self.id, message_id, run_id)
+        stops = ChatStops(self.principal, self.id, message_id, run_id)
         new = dataclasses.replace(
             self.context.new_turn(self.agent, prompt, id=id, conversation=self.id),
             if_busy="supersede",
@@ -274,7 +274,7 @@ class Chat:
                 key = max(store.served.with_message(who, self.id, message_id), default=0)
             if key > seen:
                 return key
-            stops = EarlyStops(who, self.id, message_id, run_id)
+            stops = ChatStops(who, self.id, message_id, run_id)
             stops.keep(store, stop, for_next_turn=for_next_turn)
             return None
 

@@ -27,7 +27,7 @@ OPENING_S = 300.0
 
 
 @dataclasses.dataclass(frozen=True)
-class EarlyStops:
+class ChatStops:
     """Those of one chat that concern a message and a run, either of which may be unknown."""
 
     principal: str
