@@ -7,7 +7,7 @@ READY := .venv/.ready
 # The tests start hundreds of interpreters. Without bytecode, each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: simulate crash demo test test-full lint format
+.PHONY: simulate crash demo test test-slow lint format
 
 demo: $(READY)
 	@$(BIN)/pullcord demo
@@ -21,9 +21,9 @@ chat: $(READY)
 test: $(READY)
 	$(BIN)/pytest -q -n 3 --quick
 
-# With the tests marked `slow`. CI runs it beside other checks.
-test-full: $(READY)
-	$(BIN)/pytest -q -n 2
+# The rest of the suite.
+test-slow: $(READY)
+	$(BIN)/pytest -q -n 2 --slow
 
 SEEDS ?= 100000
 RUNTIME_SEEDS ?= 10000

@@ -90,6 +90,7 @@ async def _measure(journal, url, count, way):
 async def _timed(work):
     """The result, and the seconds that passed, of CPU, and of CPU outside the cycle collector."""
     marks = []
+    gc.collect()  # Or the start's objects could make a full collection due within the stop.
     gc.callbacks.append(lambda *_: marks.append(time.thread_time()))
     began, cpu = time.perf_counter(), time.process_time()
     result = await work

@@ -16,6 +16,7 @@ def pytest_addoption(parser):
         "--postgres", action="store_true", help="Give the tests their journal in PostgreSQL."
     )
     parser.addoption("--quick", action="store_true", help="Leave out the tests marked slow.")
+    parser.addoption("--slow", action="store_true", help="Run only the tests marked slow.")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -36,6 +37,8 @@ def pytest_collection_modifyitems(config, items):
     for option, marker in [("--postgres", "sqlite"), ("--quick", "slow")]:
         if config.getoption(option):
             items[:] = [item for item in items if not item.get_closest_marker(marker)]
+    if config.getoption("--slow"):
+        items[:] = [item for item in items if item.get_closest_marker("slow")]
 
 
 def pytest_configure():
