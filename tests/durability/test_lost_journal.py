@@ -167,7 +167,8 @@ async def test_checkpoints_that_race_the_check_are_no_fault(path):
 
 async def test_a_program_that_copies_its_own_journal_is_told_how_that_lost_the_log(path):
     async with Runtime(path) as runtime:
-        shutil.copy(path, path.parent / "copy.db")
+        # The whole folder, since newer SQLite keeps the log while the -shm file's locks hold.
+        shutil.copytree(path.parent, path.parent.with_name("copy"))
         look = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).execute('SELECT * FROM turns')"
         subprocess.run([sys.executable, "-c", look, path], check=True)
         with pytest.raises(JournalError, match=r"lost its -wal .* this program read or copied"):
