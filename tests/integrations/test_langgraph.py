@@ -189,6 +189,16 @@ async def test_a_rejected_call_never_runs_and_the_model_is_told(script, chore, h
     assert not chore.entered.is_set()
 
 
+@pytest.mark.parametrize("name", ["Send Email", "mail:send"])
+async def test_require_approval_gates_a_name_that_only_the_framework_allows(name):
+    async with Runtime(require_approval=[name]) as runtime:
+        [send] = stoppable([Tool(name, lambda to: "Sent.", "Send it.")], runtime=runtime)
+        call = asyncio.create_task(send.ainvoke("ann"))
+        (pending,) = await eventually(runtime.approvals)
+        await runtime.approve(pending.id)
+        assert await call == "Sent."
+
+
 @pytest.mark.parametrize("dress", [lambda own: own, tool])
 async def test_the_approval_of_a_pullcord_tool_survives_the_wrapping(script, chore, dress):
     scripted = script(Call("work"), "Done")

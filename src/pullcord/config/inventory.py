@@ -96,7 +96,7 @@ class Inventory:
     def meant_by(self, entry: str) -> list[str]:
         """List the tools that `entry` plainly stands for, although it does not match them."""
         # "shop.refund" and "refund|cancel" each hold a name.
-        words = {_folded(word) for word in (entry, *re.split(r"[;|./]+", entry))} - {"", "*"}
+        words = {_folded(word) for word in (entry, *re.split(r"[;|./ ]+", entry))} - {"", "*"}
         known = [*((name, name) for name in self.names), *self._aliases]
         return sorted(
             {name for alias, name in known for word in words if _resembles(word, _folded(alias))}

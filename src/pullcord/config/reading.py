@@ -235,8 +235,10 @@ def _limits(table: object) -> dict[str, Any]:
             if timeout.strip().lower() != "never":
                 raise ConfigError('limits.approval_timeout is a number of seconds, or "never".')
             limits["approval_timeout"] = None
-        with located("limits"):
-            Runtime(":memory:", **limits)  # It checks them, and starts nothing until it is opened.
+        # A `module:function` reaches a runtime only later, as the name of its tool.
+        names = [entry for entry in limits.get("require_approval", ()) if ":" not in entry]
+        with located("limits"):  # It checks them, and starts nothing until it is opened.
+            Runtime(":memory:", **{**limits, "require_approval": names})
     return limits
 
 

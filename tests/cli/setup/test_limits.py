@@ -129,6 +129,7 @@ async def test_an_entry_gates_its_tool_in_silence(write, model, caplog, entry, r
         ),
         ("refund|void_order", "'refund', 'void_order'"),
         ("refund, void_order", "'refund', 'void_order'"),
+        ("refund void_order", "'refund', 'void_order'"),
         ("void-*", "'void_order'"),
         ("cancel", "'void_order'"),
         ("shop:refnud", "cannot load 'shop:refnud'"),

@@ -43,6 +43,13 @@ async def test_a_pattern_that_is_added_to_the_list_later_gates_too(script):
     assert outcomes(result.calls) == [("add", "rejected")]
 
 
+@pytest.mark.parametrize("entry", ["shop:refund", "shop.refund", "add refund"])
+def test_a_pattern_that_only_a_foreign_tool_can_match_gets_a_warning(entry, caplog):
+    Runtime(":memory:", require_approval=["deploy_*", entry])
+    [warning] = caplog.messages
+    assert f"require_approval= has {entry!r}" in warning
+
+
 async def test_no_approval_policy_gates_nothing(script):
     agent = Agent(script(ADD, "Done.").model, tools=[add])
     async with Runtime(require_approval=None) as runtime:

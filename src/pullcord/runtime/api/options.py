@@ -1,6 +1,7 @@
 """Checks the options of `Runtime`. Each function raises a `UsageError` that names its option."""
 
 import json
+import logging
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -22,6 +23,7 @@ from pullcord.work.workers.functions import is_async
 
 MAX_METADATA_CHARS = 64_000
 _MAX_LIMIT = 2**53
+logger = logging.getLogger("pullcord")
 
 
 def approval_policy(given: ApprovalPolicy | Iterable[str] | None) -> ApprovalPolicy:
@@ -37,11 +39,17 @@ def approval_policy(given: ApprovalPolicy | Iterable[str] | None) -> ApprovalPol
                 "require_approval= takes tools' names, patterns such as 'deploy_*', or a function "
                 f"of a name and arguments, not {pattern!r:.80}."
             )
-        if re.search("[ ,]", pattern) or not pattern.isprintable():
+        if "," in pattern or pattern != pattern.strip() or not pattern.isprintable():
             meant = ", ".join(map(repr, re.findall(r"[^\s,\ufeff]+", pattern)))
             raise UsageError(
                 f"require_approval= has {pattern!r:.80}, which can match no tool; give each name "
                 f"as a string of its own, with nothing around it: {meant:.200}."
+            )
+        if re.search("[ :.]", pattern):  # It is not refused, since other frameworks allow these.
+            logger.warning(
+                "require_approval= has %.80r, which guards nothing unless another framework's tool "
+                "has that very name. Give the name that the model sees, with no module.",
+                pattern,
             )
     return patterns
 
