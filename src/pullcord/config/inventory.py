@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from pullcord.config.tables import is_typo_of
+from pullcord.core.spelling import stands_for
 from pullcord.runtime.setup.agent_tool import AgentTool
 from pullcord.runtime.setup.definition import BaseAgent, definition_of
 from pullcord.runtime.setup.tool_entries import ToolsFor
@@ -95,12 +95,8 @@ class Inventory:
 
     def meant_by(self, entry: str) -> list[str]:
         """List the tools that `entry` plainly stands for, although it does not match them."""
-        # "shop.refund" and "refund|cancel" each hold a name.
-        words = {_folded(word) for word in (entry, *re.split(r"[;|./ ]+", entry))} - {"", "*"}
         known = [*((name, name) for name in self.names), *self._aliases]
-        return sorted(
-            {name for alias, name in known for word in words if _resembles(word, _folded(alias))}
-        )
+        return sorted({name for alias, name in known if stands_for(entry, alias)})
 
     def _add_tool(self, tool: Tool, *aliases: str) -> None:
         for each in (tool, *tool.companions):
@@ -139,11 +135,3 @@ def as_tool_or_source(entry: Any) -> Tool | ToolSource | ToolsFor:
     if isinstance(entry, ToolSource | ToolsFor):
         return entry
     return AgentTool(entry) if isinstance(entry, BaseAgent) else as_tool(entry)
-
-
-def _resembles(word: str, name: str) -> bool:
-    return fnmatchcase(name, word) or ("*" not in word and is_typo_of(word, name))
-
-
-def _folded(word: str) -> str:
-    return re.sub(r"[^a-z0-9*]", "", word.lower())

@@ -57,18 +57,6 @@ def nearest(word: str, choices: Collection[str]) -> str:
     return f"use {', '.join(sorted(set(choices)))}." if choices else "none is defined."
 
 
-def is_typo_of(word: str, name: str) -> bool:
-    """Whether one letter was added, dropped, changed or moved.
-
-    The first letter and the digits must agree, as `get_x` and `set_x` are different names, and
-    so are `deploy_v1` and `deploy_v2`.
-    """
-    if word[:1] != name[:1] or re.findall(r"\d", word) != re.findall(r"\d", name):
-        return False
-    shared = sum(size for *_, size in difflib.SequenceMatcher(a=word, b=name).get_matching_blocks())
-    return shared >= max(len(word) - 1, len(name) - 1, 3)
-
-
 def options_of(function: Callable[..., Any], **overrides: Any) -> dict[str, Any]:
     """Return a function's parameters as keys, so that the file keeps up with the Python API.
 

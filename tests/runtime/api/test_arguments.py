@@ -6,6 +6,7 @@ import pytest
 
 from pullcord import Agent, Runtime, UsageError, tool
 from pullcord.core import events as ev
+from pullcord.runtime.setup.near_misses import warn_of_near_misses
 from pullcord.testing import Call
 from tests.runtime.support import WAITERS, add, first, outcomes
 
@@ -48,6 +49,27 @@ def test_a_pattern_that_only_a_foreign_tool_can_match_gets_a_warning(entry, capl
     Runtime(":memory:", require_approval=["deploy_*", entry])
     [warning] = caplog.messages
     assert f"require_approval= has {entry!r}" in warning
+
+
+@pytest.mark.parametrize(
+    ("entries", "warnings"),
+    [(["refnud"], 1), (["Refund"], 1), (["RE-*"], 1), (["deploy"], 0), (["refunds", "ref*"], 0)],
+)
+async def test_a_pattern_that_nearly_matches_a_tool_is_warned_of_once(
+    script, caplog, entries, warnings
+):
+    def refund() -> None: ...
+
+    warn_of_near_misses.cache_clear()
+    agent = Agent(script("One.", "Two.").model, tools=[refund])
+    async with Runtime(require_approval=entries) as runtime:
+        for _ in range(2):
+            await agent.run("go", runtime=runtime)
+    assert len(caplog.messages) == warnings
+    assert all(
+        f"{entries[0]!r}, which does not match the tool 'refund'" in each
+        for each in caplog.messages
+    )
 
 
 async def test_no_approval_policy_gates_nothing(script):

@@ -15,8 +15,8 @@ from typing import Any
 from pullcord import config
 from pullcord.cli.setup.assistant import Equipment, assistant
 from pullcord.config.settings import LOCAL
-from pullcord.config.tables import is_typo_of
 from pullcord.core.errors import UsageError
+from pullcord.core.spelling import is_typo_of
 from pullcord.core.text import describe, one_line
 from pullcord.journal import default_location
 from pullcord.models import Model

@@ -23,6 +23,7 @@ from pullcord.runtime.lifecycle.instructions import instructions_for
 from pullcord.runtime.log import conversations, outside_writes
 from pullcord.runtime.setup import cancel_source
 from pullcord.runtime.setup.definition import Definition
+from pullcord.runtime.setup.near_misses import warn_of_near_misses
 from pullcord.runtime.setup.principals import Principal, find_turn, not_found, requester_of
 from pullcord.runtime.setup.services import Services
 from pullcord.runtime.setup.traceparent import current_traceparent
@@ -112,6 +113,8 @@ async def _prepare_one(
     tools = agent.tools_with(services.plugins, strict=True)
     if agent.tool_search and SEARCH_TOOLS in tools:
         raise UsageError(f"tool_search= needs the name {SEARCH_TOOLS!r}; rename that tool.")
+    if (patterns := services.settings.require_approval) and not callable(patterns):
+        warn_of_near_misses(tuple(patterns), tuple(tools))
     for tool in tools.values():
         await tool.prepare(services.executor, services.settings.default_stop, deps)
     await services.models.prepare(agent.model)
