@@ -21,6 +21,30 @@ async def there(serve, other):
         yield http
 
 
+@pytest.fixture
+def received(http, monkeypatch):
+    """Sends a message whose turn is not stored until the function that is returned is awaited."""
+    send, gates = Chat.send, asyncio.Queue()
+
+    async def held(*arguments):
+        gates.put_nowait(gate := asyncio.Event())
+        await gate.wait()
+        return await send(*arguments)
+
+    async def received(text):
+        sending = asyncio.create_task(http.post(CHAT, json=body(CHAT, text)))
+        gate = await gates.get()
+
+        async def reply():
+            gate.set()
+            return (await sending).text
+
+        return reply
+
+    monkeypatch.setattr(Chat, "send", held)
+    return received
+
+
 @both
 async def test_a_stop_that_overtakes_its_message_still_stops_it(http, stage, path):
     reply = await http.post(f"{path}/c/cancel", json={"messageId": "Go"})
@@ -95,3 +119,25 @@ async def test_a_stop_finds_the_edit_that_was_stored_while_it_looked(
     assert '"interrupted"' in (await editing[0]).text
     again = {**edit(CHAT, "r3"), "trigger": "regenerate-message"}
     assert "Done." in (await http.post(CHAT, json=again)).text
+
+
+async def test_no_other_message_uses_up_a_stop_that_names_none(http, received):
+    first, second = await received("one"), await received("two")
+    problem(CHAT, await http.post(f"{CHAT}/c/cancel"), 404)
+    later = await received("three")
+    assert "Done." in await later()
+    assert '"interrupted"' in await first()
+    assert '"interrupted"' in await second()
+
+
+async def test_nor_does_one_that_was_stored_while_the_stop_looked(http, received, monkeypatch):
+    first, second = await received("one"), await received("two")
+    cancel = Chat.cancel
+
+    async def overtaken(*arguments):
+        await first()
+        return await cancel(*arguments)
+
+    monkeypatch.setattr(Chat, "cancel", overtaken)
+    assert (await http.post(f"{CHAT}/c/cancel")).json()["confirmed"]
+    assert '"interrupted"' in await second()

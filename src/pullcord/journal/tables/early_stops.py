@@ -7,6 +7,8 @@ from pullcord.core.events import Event, StopRequested
 from pullcord.journal.tables.rows import stored_event
 from pullcord.journal.tables.sql import Database
 
+_KEPT = "FROM early_stops WHERE principal = ? AND turn_id = ?"
+
 
 class EarlyStops:
     """Queries on `early_stops`. It borrows a `Store`'s connection, for one transaction."""
@@ -25,10 +27,12 @@ class EarlyStops:
         query = "SELECT count(*) FROM early_stops WHERE principal = ?"
         return int(self._db.execute(query, (principal,)).fetchone()[0])
 
+    def find(self, principal: str, turn_id: str) -> Event | None:
+        query = f"SELECT expires_at, body {_KEPT}"
+        row = self._db.execute(query, (principal, turn_id)).fetchone()
+        return stored_event(StopRequested.tag, row[1]) if row and row[0] > self._now() else None
+
     def take(self, principal: str, turn_id: str) -> Event | None:
-        kept = "FROM early_stops WHERE principal = ? AND turn_id = ?"
-        row = self._db.execute(f"SELECT expires_at, body {kept}", (principal, turn_id)).fetchone()
-        if row is None:
-            return None
-        self._db.execute(f"DELETE {kept}", (principal, turn_id))
-        return stored_event(StopRequested.tag, row[1]) if row[0] > self._now() else None
+        if stop := self.find(principal, turn_id):
+            self._db.execute(f"DELETE {_KEPT}", (principal, turn_id))
+        return stop

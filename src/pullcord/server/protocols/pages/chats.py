@@ -264,7 +264,7 @@ class Chat:
     async def _stop_early(
         self, message_id: str | None, run_id: str | None, *, for_next_turn: bool
     ) -> Receipt | None:
-        """Keep a stop for the coming turn. If that has been stored meanwhile, stop it instead."""
+        """Keep a stop for the turns to come. If one has been stored meanwhile, stop that too."""
         who, seen = self.principal, self._exchanges.last_key
         stop = control.stop_request("page", who, StopReason.USER, after_step=False, grace=True)
 
@@ -272,11 +272,9 @@ class Chat:
             key = store.last_key(who, self.id) or 0
             if message_id is not None and message_id.isprintable():
                 key = max(store.served.with_message(who, self.id, message_id), default=0)
-            if key > seen:
-                return key
             stops = ChatStops(who, self.id, message_id, run_id)
-            stops.keep(store, stop, for_next_turn=for_next_turn)
-            return None
+            stops.keep(store, stop, for_next_turn=for_next_turn and key <= seen)
+            return key if key > seen else None
 
         if (key := await self.journal.write(keep)) is None:
             return None

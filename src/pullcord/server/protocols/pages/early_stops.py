@@ -6,7 +6,7 @@ the old turn or the next. Each stop is therefore kept under up to three names:
 | Name | The turn that it stops |
 |---|---|
 | `run` | The one that the page's request with that id starts |
-| `opening` | One for that message, or for any, whose request some replica had before the stop |
+| `opening` | Each for that message, or for any, whose request some replica had before the stop |
 | `message` | The next one for that message |
 
 Each method runs in a write that holds the conversation's lock, so a new turn either finds the stop
@@ -49,14 +49,14 @@ class ChatStops:
 
     def take(self, store: Store, asked_at: float) -> Event | None:
         """The stop for the turn that is being stored, whose request came at `asked_at`."""
-        since = {
-            self._name("run", self.run_id): 0.0,
-            self._name("message", self.message_id): 0.0,
-            self._name("opening", self.message_id): asked_at,
-            self._name("opening", None): asked_at,
-        }
-        taken = [(store.early_stops.take(self.principal, name), at) for name, at in since.items()]
-        return next((stop for stop, at in taken if stop and stop.at >= at), None)
+        kept, who = store.early_stops, self.principal
+        names = self._name("run", self.run_id), self._name("message", self.message_id)
+        stops = [kept.take(who, name) for name in names]
+        for id in (self.message_id, None):
+            # It is left in place, since other requests may have come before it too.
+            if (stop := kept.find(who, self._name("opening", id))) and stop.at >= asked_at:
+                stops.append(stop)
+        return next(filter(None, stops), None)
 
     def _name(self, kind: str, id: str | None) -> str:
         """No turn can have it as its id, because of the space."""
