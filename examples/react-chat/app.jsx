@@ -5,7 +5,7 @@ import {
   isToolUIPart,
   lastAssistantMessageIsCompleteWithApprovalResponses,
 } from "ai";
-import { useState } from "react";
+import { useEffect, useState } from "react";
 import { createRoot } from "react-dom/client";
 
 const api = "/v1/agents/shop/chat";
@@ -28,6 +28,7 @@ async function history() {
 
 function Chat({ stored }) {
   const [problem, setProblem] = useState();
+  const [stopped, setStopped] = useState(false);
   const last = stored.at(-1);
   const chat = useChat({
     id,
@@ -48,8 +49,15 @@ function Chat({ stored }) {
   // chat.stop() would only close the connection, as a reload does. This stops the work.
   async function stop() {
     await post(`${api}/${id}/cancel`, { messageId: latest.id, runId });
-    if (!streaming) chat.setMessages(await history()); // An open stream brings the receipt itself.
+    setStopped(true);
   }
+
+  // An open stream brings the receipt itself, unless it ends at an approval before the stop arrives.
+  useEffect(() => {
+    if (!stopped || streaming) return;
+    setStopped(false);
+    if (busy) history().then(chat.setMessages, setProblem);
+  }, [stopped, streaming]);
 
   function send(form) {
     setProblem();

@@ -67,10 +67,17 @@ def test_stop_reload_approve_and_undo(example, tmp_path):
         expect(page.get_by_label("Receipt")).to_contain_text("Everything was seen to end")
         assert not any(process.is_running() for process in running)
 
+        def once_the_stream_has_ended(stop):
+            held[0].fulfill(response=held[0].fetch())
+            stop.continue_()
+
+        held = []
+        page.route("**/chat", lambda route: held.append(route))
+        page.route("**/cancel", once_the_stream_has_ended)
         send("Order a lamp")
-        expect(page.get_by_role("button", name="Approve")).to_be_visible()
         press("Stop")
         expect(page.get_by_label("Receipt")).to_have_count(2)
+        page.unroute_all()
 
         send("Order a lamp")
         expect(page.get_by_role("button", name="Approve")).to_be_visible()
