@@ -131,6 +131,8 @@ class Console:
         self.status = page.locator(".turn-status").last
         self.receipt = page.get_by_role("region", name="Stop receipt")
         self.replies = page.locator(".reply .text")
+        # Until the turn's stream has the call, its card is another element, in the side panel.
+        self.approval = page.locator("#transcript .approval")
         self.processes = page.locator("#running [data-kind=process]")
 
     def open(self, url=None):

@@ -49,6 +49,7 @@ def test_nor_is_a_turn_stopped_that_slides_under_it(console, page, server):
 
 def test_escape_leaves_a_box_and_stops_nothing(console, page):
     console.say("Pay two", [Call("transfer", {"account": 1, "memo": "rent"})])
+    expect(console.approval).to_be_visible()
     for label in ("Reason for rejecting", "Search conversations", "Period"):
         page.get_by_label(label).press("Escape")
         expect(page.get_by_label(label)).not_to_be_focused()
@@ -66,3 +67,4 @@ def test_running_tells_two_calls_of_one_tool_apart(console, page, tmp_path):
     expect(page.locator("#running [data-kind=turn]")).to_contain_text("Twice")
     for name in "ab":
         (tmp_path / name).touch()
+    expect(console.status).to_have_text("completed")  # Or later tests could count late endings.

@@ -25,6 +25,14 @@ def test_a_stream_picks_up_in_the_middle_of_a_reply(console, page):
     expect(console.replies).to_have_text(["One, två 🧵, three."])
 
 
+def test_a_turn_that_is_shown_as_ended_takes_no_steering_though_its_stream_lags(console, page):
+    page.route("**/events?*", lambda route: None)
+    console.say("Lag", ["Done."])
+    expect(console.status).to_have_text("completed")
+    assert console.button("Steer").count() == 0
+    assert console.replies.all_text_contents() == ["Done."]
+
+
 def test_it_says_that_it_is_stale_and_outlives_a_restart(console, page, server, tmp_path):
     console.say("Abandon", [Call("export", {"until": str(tmp_path / "go")})])
     until((tmp_path / "go.entered").exists)
@@ -40,7 +48,7 @@ def test_it_says_that_it_is_stale_and_outlives_a_restart(console, page, server, 
         expect(page.locator("#link")).to_have_text("Reconnecting")
         expect(console.replies).to_have_text(["First.", "Second, "])
         console.say("Not lost")
-        expect(page.locator(".notice")).to_contain_text("may not have been sent")
+        expect(page.locator(".notices")).to_contain_text("may not have been sent")
         expect(console.message).to_have_value("Not lost")
         script[1] = ["Second, and whole.", Hold()]
     finally:

@@ -135,6 +135,7 @@ def test_a_stop_that_overtakes_its_turn_still_stops_it(console, page):
 def test_the_keyboard_alone_approves_and_stops(console, page):
     console.server.scripts["By keys"] = [LONG_COMMAND]
     page.keyboard.type("By keys\n")
+    expect(console.approval).to_be_visible()
     console.tab_to(console.button("Approve"), "Shift+Tab")
     console.see_updates()
     expect(console.button("Approve")).to_be_focused()

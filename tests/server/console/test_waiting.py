@@ -10,7 +10,7 @@ def test_questions_are_answered_and_a_handoff_is_shown(console, page):
     colour = Call("ask_user", {"question": "<b>Which?</b>", "choices": ["red", "blue"]})
     name = Call("ask_user", {"question": "Your name?"})
     console.say("Ask", [Call("pick_row"), Call("transfer_to_billing"), colour, name, name, "Bye."])
-    card, box = page.locator(".question"), page.get_by_label("Your answer")
+    card, box = page.locator("#transcript .question"), page.get_by_label("Your answer")
     expect(card).to_contain_text("does not expire")
     box.fill('"front"')
     box.press("Enter")
@@ -23,6 +23,7 @@ def test_questions_are_answered_and_a_handoff_is_shown(console, page):
     expect(card).to_contain_text("Your name?")
     console.button("Decline").click()
     expect(page.locator(".call .badge").nth(3)).to_have_text("failed")
+    console.see_updates()  # One that was under way may still have the declined question.
 
     page.get_by_role("link", name="New conversation").click()
     page.locator("#questions input").fill("Ann")

@@ -149,8 +149,10 @@ export class Conversation {
     const query = { principal: turn.principal };
     try {
       const detail = await get(path`v1/turns/${turn.id}`, query);
-      // A stream closes with its turn, so late endings come from the log.
-      const streamed = this.#following?.turn === turn && !turn.cutOff && !turn.ended;
+      // A stream closes with its turn, so late endings come from the log. So does an end that the
+      // stream has yet to bring, or the turn would be shown as ended and still be steered.
+      const ended = turn.ended || detail.ended_at;
+      const streamed = this.#following?.turn === turn && !turn.cutOff && !ended;
       if (detail.seq > turn.seq && !streamed && (detail.ended_at || !turn.draft)) {
         const log = await get(path`v1/turns/${turn.id}/log`, { ...query, after: turn.seq });
         this.#catchUp(turn, log.data);
