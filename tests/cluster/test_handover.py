@@ -1,6 +1,7 @@
 """Workers that die, freeze or drain, and services that restart, in the middle of a turn."""
 
 import asyncio
+import contextlib
 import re
 import signal
 import sys
@@ -10,6 +11,7 @@ import aiohttp
 import pytest
 from temporalio.api.enums.v1 import PendingActivityState
 from temporalio.client import Client
+from temporalio.service import RPCError
 
 from pullcord import Agent, Runtime
 from pullcord import events as ev
@@ -173,6 +175,29 @@ async def test_a_crash_between_storing_and_dispatching_loses_nothing(cluster, ef
     assert effects.words == ["once"]
 
 
+async def offer_again(temporal, workflow):
+    """Return once Temporal has given up on a turn's first worker, and another attempt is taken.
+
+    Missed heartbeats usually see to that. But one can reach a restarted server before its timer has
+    fired, and then the attempt is failed from here.
+    """
+    client = await Client.connect(temporal.address)
+
+    async def offered_again():
+        described = await client.get_workflow_handle(workflow).describe()
+        (attending,) = described.raw_description.pending_activities
+        if attending.attempt == 1:
+            first = client.get_async_activity_handle(
+                workflow_id=workflow, run_id=described.run_id, activity_id=attending.activity_id
+            )
+            with contextlib.suppress(RPCError):  # The timer has fired meanwhile.
+                await first.fail(TimeoutError())
+        taken = attending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED
+        return attending.attempt >= (2 if taken else 3)
+
+    await until(offered_again)
+
+
 async def test_a_temporal_restart_interrupts_nothing(tmp_path, database_url, effects):
     with TemporalServer() as temporal, Cluster(tmp_path, database_url, temporal) as cluster:
         one, other, *_ = cluster.start("serve", "serve", "worker", "worker")
@@ -191,16 +216,7 @@ async def test_a_temporal_restart_interrupts_nothing(tmp_path, database_url, eff
 
         assert (await other.ended(waiting))["output"] == "Late"
 
-        client = await Client.connect(temporal.address)
-        handle = client.get_workflow_handle(await workflow_id(database_url, kept))
-
-        async def offered_again():
-            """Its heartbeats were missed, so Temporal took its worker for dead."""
-            (attending,) = (await handle.describe()).raw_description.pending_activities
-            taken = attending.state == PendingActivityState.PENDING_ACTIVITY_STATE_STARTED
-            return attending.attempt >= (2 if taken else 3)
-
-        await until(offered_again)
+        await offer_again(temporal, await workflow_id(database_url, kept))
         effects.release("during")
         assert outcomes(await other.ended(kept)) == ["completed"] * 3
         assert await resumes(one, kept) == 0
