@@ -7,6 +7,7 @@ import asyncio
 import gc
 import multiprocessing
 import resource
+import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -17,24 +18,28 @@ from pullcord import Agent, Model, Outcome, Runtime, Status
 
 TURNS = 10_000
 LIMIT = 12
+ROUNDS = 3
 
 
 async def main(turns=TURNS):
     with model_server(lean=True) as url, scratch_folder() as folder:
         for way in ("cancel", "close"):
             heading(f"{turns:,} turns over {turns // 10:,}, started together and ended by {way}")
-            few, many = [
-                await _in_new_process(folder / f"{way}-{count}.db", url, count, way)
-                for count in (turns // 10, turns)
+            runs = [
+                await _in_new_process(folder / f"{way}-{n}.db", url, count, way)
+                for n, count in enumerate((turns // 10, turns) * ROUNDS)
             ]
             for name in ("start", "stop"):
-                ratio_row(name, few[name][0], many[name][0], "s", LIMIT)
-                ratio_row(f"{name}, CPU", few[name][1], many[name][1], "s", LIMIT)
-                ratio_row(
-                    f"{name}, CPU less the collector's", few[name][2], many[name][2], "s", None
-                )
-            row("calls not seen to end as cancelled", few["missed"] + many["missed"], "", 0)
-            row("longest hold-up of the loop in the stop", many["held_s"], "s")
+                few, many = _medians(runs[::2], name), _medians(runs[1::2], name)
+                ratio_row(name, few[0], many[0], "s", LIMIT)
+                ratio_row(f"{name}, CPU", few[1], many[1], "s", LIMIT)
+                ratio_row(f"{name}, CPU less the collector's", few[2], many[2], "s", None)
+            row("calls not seen to end as cancelled", sum(run["missed"] for run in runs), "", 0)
+            row("longest hold-up of the loop in a stop", max(run["held_s"] for run in runs), "s")
+
+
+def _medians(runs, name):
+    return [statistics.median(each) for each in zip(*(run[name] for run in runs), strict=True)]
 
 
 async def _in_new_process(*arguments):

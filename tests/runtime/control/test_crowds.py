@@ -6,9 +6,10 @@ import weakref
 
 import pytest
 
-from pullcord import Agent, Outcome
+from pullcord import Agent, Outcome, UsageError
 from pullcord.models.http.attempt import Attempt
 from pullcord.runtime.api.runtime import lifecycle_of
+from pullcord.runtime.lifecycle.live_turns import LiveTurns
 from pullcord.runtime.log.driver import Driver
 from pullcord.runtime.setup import services
 from pullcord.testing import Call
@@ -19,7 +20,7 @@ CROWD = 24
 
 @pytest.fixture
 def one_a_pass(monkeypatch):
-    monkeypatch.setattr(services, "STOPPED_TURNS_PER_PASS", 1)
+    monkeypatch.setattr(services, "TURNS_PER_PASS", 1)
 
 
 @pytest.fixture
@@ -38,6 +39,40 @@ def spy(monkeypatch, owner, name, note):
         return method(self, *arguments)
 
     monkeypatch.setattr(owner, name, noting)
+
+
+async def test_the_first_turn_of_a_crowd_begins_before_the_last_is_stored(
+    one_a_pass, script, runtime, monkeypatch
+):
+    agent, order = Agent(script(lambda _: "Done").model), []
+    await agent.run("Load what a first turn needs", runtime=runtime)
+    # As if the journal were always behind, so that the test does not depend on its speed.
+    monkeypatch.setattr(type(lifecycle_of(runtime).services.journal), "backlog", 1)
+    spy(monkeypatch, LiveTurns, "start", lambda _: order.append("start"))
+    spy(monkeypatch, Driver, "advance", lambda _: order.append("advance"))
+
+    turns = await asyncio.gather(*(runtime.start(agent, "go") for _ in range(CROWD)))
+
+    assert order.index("advance") < CROWD
+    assert [(await turn.result()).output for turn in turns] == ["Done"] * CROWD
+
+
+async def test_a_cancel_or_a_close_ends_the_wait_to_start_before_anything_is_prepared(
+    one_a_pass, script, runtime
+):
+    prepared = []
+    agent = Agent(script(lambda _: "Done").model)
+    lifecycle_of(runtime).turns.agent_checks.append(lambda *_: prepared.append(None))
+    await lifecycle_of(runtime).ready()
+    starts = [asyncio.create_task(runtime.start(agent, "go")) for _ in range(CROWD)]
+    await asyncio.sleep(0)
+    starts[1].cancel()
+    await runtime.close()
+
+    await asyncio.gather(*starts, return_exceptions=True)
+    assert starts[1].cancelled() and len(prepared) < CROWD / 2
+    with pytest.raises(UsageError, match="has closed"):
+        await starts[-1]
 
 
 async def test_a_stop_reaches_a_whole_crowd_at_once_and_its_endings_let_another_turn_by(

@@ -98,7 +98,8 @@ class Lifecycle:
 
         Without `waiting` it is a turn of the application's own, to which `resumes=` applies.
         """
-        await self.ready_for_turns()
+        await (await self.ready()).new_turns.wait()
+        await self.ready_for_turns()  # It may have closed meanwhile.
         await self.resumer.caught_up()
         if waiting is None and current_signal.get() is not None:
             waiting = HELD  # The call that starts it may answer for its work.

@@ -15,7 +15,7 @@ from pullcord.work.jobs.executor import Executor
 from pullcord.work.pacing import Pacer
 
 ApprovalPolicy = Collection[str] | Callable[[str, Mapping[str, Any]], bool]
-STOPPED_TURNS_PER_PASS = 32
+TURNS_PER_PASS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +43,18 @@ class Services:
     plugins: PluginHost
 
     @functools.cached_property
+    def new_turns(self) -> Pacer:
+        """Spreads turns that are started together, so that the first need not wait for the last."""
+        return self._pacer()
+
+    @functools.cached_property
     def stopped_turns(self) -> Pacer:
         """Spreads the endings of turns that are stopped together, so that other turns go on."""
+        return self._pacer()
+
+    def _pacer(self) -> Pacer:
         journal = self.journal
-        return Pacer(STOPPED_TURNS_PER_PASS, lambda: journal.backlog >= STOPPED_TURNS_PER_PASS)
+        return Pacer(TURNS_PER_PASS, lambda: journal.backlog >= TURNS_PER_PASS)
 
     def hold_lease(self, store: Store, loop: asyncio.AbstractEventLoop) -> None:
         """Make this runtime an owner when the transaction commits, and keep its lease renewed.
