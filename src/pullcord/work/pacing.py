@@ -22,22 +22,23 @@ class Pacer:
 
     async def wait(self) -> None:
         if self._left:
-            self._count()
+            self._left -= 1
+            if not self._left:
+                asyncio.get_running_loop().call_soon(self._next_pass)
         else:
             self._waiting.append(waiter := asyncio.get_running_loop().create_future())
             await waiter
-
-    def _count(self) -> None:
-        self._left -= 1
-        if not self._left:
-            asyncio.get_running_loop().call_soon(self._next_pass)
 
     def _next_pass(self, rests: int = 0) -> None:
         if rests < MAX_RESTS and self._is_backed_up():
             asyncio.get_running_loop().call_later(REST_S, self._next_pass, rests + 1)
             return
-        self._left = self._per_pass
-        while self._left and self._waiting:
+        woken = 0
+        while woken < self._per_pass and self._waiting:
             if not (waiter := self._waiting.popleft()).done():
                 waiter.set_result(None)
-                self._count()
+                woken += 1
+        if woken:  # They go on only in the next pass, and no newcomer may overtake them.
+            asyncio.get_running_loop().call_soon(self._next_pass)
+        else:
+            self._left = self._per_pass
