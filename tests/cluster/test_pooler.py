@@ -6,7 +6,7 @@ import contextlib
 import psycopg
 import pytest
 
-from pullcord import Agent, Runtime
+from pullcord import Agent, JournalError, Runtime
 from pullcord.core import events as ev
 from pullcord.journal.postgres import notifications
 from pullcord.runtime.hosting import hosting
@@ -65,6 +65,13 @@ async def test_turns_complete_and_nothing_is_left_to_the_pools_other_clients(
                 assert (result.output, result.checkpointed) == ("Done.", True)
             await until(lambda: is_deaf(one))
         assert state_of_backends(url, size) == before
+
+
+async def test_statement_mode_is_refused_with_the_remedy(database_url):
+    refused = pytest.raises(JournalError, match="session or transaction mode")
+    with pgbouncer(database_url, pool_mode="statement") as url, refused:
+        async with Runtime(url) as runtime:
+            await runtime.work()
 
 
 async def test_our_settings_hold_whatever_another_client_has_left(database_url):

@@ -72,6 +72,17 @@ def test_a_bad_url_is_refused_without_being_quoted(url):
     assert caught.value.__context__ is None
 
 
+def test_a_parameter_of_another_driver_is_named_as_the_cause():
+    with pytest.raises(UsageError, match="a parameter that libpq does not know"):
+        Runtime("postgresql://me@127.0.0.1:1/db?pgbouncer=true")
+
+
+async def test_a_command_says_that_a_database_had_no_journal(postgres):
+    url = postgres.new_database()
+    first, second = [await pullcord("ps", "--journal", url) for _ in range(2)]
+    assert ("had no journal" in first.stderr, second.stderr) == (True, "")
+
+
 @pytest.mark.parametrize(
     "mistake", ["postgresql:/me:hush@db/agents", "host=db user=me password=hush", "dbname=hush"]
 )
@@ -359,6 +370,18 @@ async def test_the_copy_command_moves_a_whole_journal_or_nothing(database_url, t
             assert (await Agent(model.model).run("Go", runtime=runtime)).output == "New."
     again = await pullcord("copy", database_url, "--journal", path)
     assert (again.returncode != 0, "is not empty" in again.stderr) == (True, True)
+
+
+@pytest.mark.parametrize("format", [1, 2])
+async def test_the_copy_command_leaves_an_older_file_in_its_format(format, database_url, tmp_path):
+    archive.unpack(format, path := tmp_path / "old.db")
+    tables = sql(path, "SELECT * FROM sqlite_master")
+    copied = await pullcord("copy", database_url, "--journal", path)
+    assert copied.returncode == 0, copied.stderr
+    assert sql(path, "PRAGMA user_version") == [(format,)]
+    assert sql(path, "SELECT * FROM sqlite_master") == tables
+    async with Runtime(path) as old, Runtime(database_url) as new:
+        assert await archive.reading(new) == await archive.reading(old) | {"steward": ANY}
 
 
 async def test_a_plain_turns_appends_need_no_transaction_of_their_own(database_url, monkeypatch):

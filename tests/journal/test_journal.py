@@ -1,12 +1,15 @@
 import asyncio
 import contextlib
 import os
+import sqlite3
 import stat
 import subprocess
 import sys
 import textwrap
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
@@ -263,6 +266,25 @@ async def test_a_path_that_is_no_file_is_explained(tmp_path):
     assert "secret" not in str(caught.value)
 
 
+def test_threads_that_wait_for_a_lock_share_one_rate_of_tries(monkeypatch):
+    threads, rests = 8, []
+    all_rest, busy = threading.Barrier(threads), sqlite3.OperationalError()
+    busy.sqlite_errorcode = sqlite3.SQLITE_BUSY
+
+    def rest(seconds):
+        rests.append(seconds)
+        all_rest.wait(30)
+
+    monkeypatch.setattr(database, "time", SimpleNamespace(monotonic=lambda: 0, sleep=rest))
+    with ThreadPoolExecutor(threads) as pool:
+        list(
+            pool.map(
+                database.retry_while_locked, [Mock(side_effect=[busy, 1]) for _ in range(threads)]
+            )
+        )
+    assert max(rests) >= threads * database._LOCK_RETRY_S
+
+
 @pytest.mark.sqlite
 async def test_a_locked_file_can_be_read_and_says_why_it_cannot_be_written(
     journal, journal_path, monkeypatch
@@ -342,11 +364,12 @@ async def test_a_migration_is_all_or_nothing_and_runs_once(journal, journal_path
 
 async def test_a_journal_that_was_migrated_under_it_takes_no_write(journal, journal_path):
     key = await journal.write(new_turn("t"))
+    turn = await journal.read(lambda store: store.turn(key))
     is_file = not journal.shared
     sql(journal_path, f"{'PRAGMA user_' if is_file else 'UPDATE pullcord_format SET '}version = 99")
     with pytest.raises(JournalError, match="upgrade Pullcord"):
         await journal.write(new_turn("u"))
-    journal.append(key, 1, 1, [note(2)], Summary(Status.RUNNING), appended := Future())
+    journal.append(turn, 1, [note(2)], Summary(Status.RUNNING), appended := Future())
     assert "upgrade Pullcord" in str(appended.exception(30))
 
 

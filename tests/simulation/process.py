@@ -16,7 +16,6 @@ from pullcord.turn.machine import AskModel, AskPerson
 from pullcord.turn.state import Phase
 from pullcord.turn.transcript import Transcript
 from tests.simulation.checker import Run, of
-from tests.simulation.storage import KEY
 
 TOOLS = ["write", "read", "gated", "gated_read", "spawn", "question", "gated_question"]
 IDEMPOTENT = {"read", "gated_read", "question", "gated_question"}
@@ -69,7 +68,7 @@ class Process:
         self.epoch, self.transcript = storage.epoch, Transcript()
         self.transcript.extend(storage.log)
         self.wake = Wake(self.world, self)
-        self.driver = Driver(self, KEY, storage.epoch, storage.log, self, self.wake)
+        self.driver = Driver(self, self._row, storage.log, self, self.wake)
         self.drive = self.driver.drive()
         state = self.driver.state
         if not state.started:
@@ -135,8 +134,8 @@ class Process:
     def post(self, action, receiver):
         self._writes.append((action, receiver))
 
-    def append(self, key, epoch, seq, events, summary, receiver, requests):
-        self.post(lambda store: store.append(key, epoch, seq, events, summary), receiver)
+    def append(self, turn, seq, events, summary, receiver, requests):
+        self.post(lambda store: store.append(turn.key, turn.epoch, seq, events, summary), receiver)
 
     def watch(self, key, seq, listener):
         self._listener, self._heard = listener, seq

@@ -72,6 +72,9 @@ class Storage:
             kept=False,
         )
 
+    def turn_again(self, known):
+        return self.turn()
+
     def events(self, key, after=0, tags=()):
         return [event for event in self.log[after:] if not tags or event.tag in tags]
 

@@ -131,6 +131,13 @@ async def has_ended(runtime, id):
     return (await runtime.log(id))[-1].tag == "turn_ended"
 
 
+async def test_a_prune_that_deletes_nothing_does_not_migrate(journal_path):
+    async with earlier(2, journal_path) as old:
+        await old.close()
+    await asyncio.to_thread(command, "prune", "--older-than", "30d")
+    assert format_of(journal_path) == 2
+
+
 async def test_an_idle_process_holds_the_migration_back_and_todays_do_not(journal_path, agent):
     async with earlier(2, journal_path) as old, Runtime() as one, Runtime() as two:
         assert sql(journal_path, "SELECT id FROM owners") == []

@@ -19,6 +19,7 @@ from pullcord.core.summary import Summary
 from pullcord.journal.lease import Lease
 from pullcord.journal.tables.owners import new_owner
 from pullcord.journal.tables.requests import RequestRow
+from pullcord.journal.tables.rows import TurnRow
 from pullcord.journal.tables.store import Store
 from pullcord.journal.watchers import Listener, Watchers
 from pullcord.work.surroundings import shortage
@@ -81,6 +82,8 @@ class Journal(ABC):
         self._finished: Future[None] = running_future()
         self._thread = threading.Thread(target=self._main, name="pullcord-journal", daemon=True)
         self.watchers = Watchers()
+        self.on_created: Callable[[], object] | None = None
+        """Called, on the journal's thread, if opening has to create a database's tables."""
 
     @property
     def backlog(self) -> int:
@@ -121,16 +124,21 @@ class Journal(ABC):
 
     def append(
         self,
-        key: int,
-        epoch: int,
+        turn: TurnRow,
         seq: int,
         events: Sequence[Event],
         summary: Summary,
         receiver: Receiver,
         requests: Sequence[RequestRow] = (),
     ) -> None:
-        """Submit a `Store.append`. After `Unreachable` it may be stored; repeat it to find out."""
-        self.post(lambda store: store.append(key, epoch, seq, events, summary, requests), receiver)
+        """Submit a `Store.append`. After `Unreachable` it may be stored; repeat it to find out.
+
+        `turn` is the row as it was when its owner took it.
+        """
+        self.post(
+            lambda store: store.append(turn.key, turn.epoch, seq, events, summary, requests, turn),
+            receiver,
+        )
 
     async def write(self, action: Callable[[Store], _T]) -> _T:
         """Like `submit`. Cancelling the wait does not take the write back."""

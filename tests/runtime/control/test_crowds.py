@@ -12,7 +12,7 @@ from pullcord.runtime.api.runtime import lifecycle_of
 from pullcord.runtime.lifecycle.live_turns import LiveTurns
 from pullcord.runtime.log.driver import Driver
 from pullcord.runtime.setup import services
-from pullcord.testing import Call
+from pullcord.testing import Call, Hold
 from tests.work.support import Flag
 
 CROWD = 24
@@ -73,6 +73,20 @@ async def test_a_cancel_or_a_close_ends_the_wait_to_start_before_anything_is_pre
     assert starts[1].cancelled() and len(prepared) < CROWD / 2
     with pytest.raises(UsageError, match="has closed"):
         await starts[-1]
+
+
+async def test_a_stop_by_id_finds_a_turn_that_is_still_waiting_to_start(
+    one_a_pass, script, runtime
+):
+    agent, ids = Agent(script(lambda _: Hold()).model), [f"t{n}" for n in range(CROWD)]
+    await lifecycle_of(runtime).ready()
+    starts = [asyncio.create_task(runtime.start(agent, "go", turn_id=id)) for id in ids]
+    await asyncio.sleep(0)
+
+    receipts = await asyncio.gather(*map(runtime.cancel, ids))
+
+    assert {(each.status, each.confirmed) for each in receipts} == {("cancelled", True)}
+    assert {turn.status for turn in await asyncio.gather(*starts)} == {"cancelled"}
 
 
 async def test_a_stop_reaches_a_whole_crowd_at_once_and_its_endings_let_another_turn_by(

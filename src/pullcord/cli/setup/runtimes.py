@@ -1,6 +1,7 @@
 """Creates a command's runtime, and determines which principal the command acts as."""
 
 import getpass
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +10,10 @@ from pullcord import config
 from pullcord.cli.setup.limits import configured_runtime
 from pullcord.core import ids
 from pullcord.core.errors import JournalError, NotFound, UsageError
-from pullcord.runtime.api.runtime import Runtime
+from pullcord.runtime.api.runtime import Runtime, lifecycle_of
 from pullcord.runtime.setup.principals import Operator, Principal, not_found
+
+logger = logging.getLogger("pullcord")
 
 
 def open_runtime(
@@ -29,6 +32,11 @@ def open_runtime(
     # A mistyped path must not answer that nothing is running.
     if journal and "://" not in journal and not os.path.exists(journal):
         raise JournalError(f"There is no journal at {journal}; check the path.")
+    opened = lifecycle_of(runtime).services.journal
+    opened.on_created = lambda: logger.warning(
+        "%s had no journal, so an empty one was created. If you expected one, check the URL.",
+        opened.location,
+    )
     return runtime
 
 

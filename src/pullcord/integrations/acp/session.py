@@ -160,7 +160,7 @@ class Session:
         journal, latest = await hosting.journal_of(client.runtime), None
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_HANDOVER_S):
-                while latest := await journal.read(lambda store: store.turn(row.key)):
+                while latest := await journal.read(lambda store: store.turn_again(row)):
                     if latest.status.ended or latest.ownerless:
                         break
                     await asyncio.sleep(_HANDOVER_CHECK_S)

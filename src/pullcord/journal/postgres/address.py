@@ -23,14 +23,19 @@ class Address:
     """A database's connection options, which never change. `str` gives them with no password."""
 
     def __init__(self, url: str) -> None:
+        remedy = "percent-encode any @, /, ? or % in the password"
         try:
             given = {name: str(value) for name, value in conninfo_to_dict(url).items()}
-        except (psycopg.Error, UnicodeError):
+        except (psycopg.Error, UnicodeError) as error:
             given = None  # Its message would quote the URL.
+            if "invalid URI query parameter" in str(error):
+                remedy = (
+                    "it has a parameter that libpq does not know, such as pgbouncer= or schema=. "
+                    f"Remove that, or {remedy}"
+                )
         if given is None or _holds_part_of_a_password(given):
             raise UsageError(
-                "The journal's URL is not of the form postgresql://user@host:port/name; "
-                "percent-encode any @, /, ? or % in the password."
+                f"The journal's URL is not of the form postgresql://user@host:port/name; {remedy}."
             )
         self.options: dict[str, Any] = {**_DEFAULTS, **given, "client_encoding": "utf8"}
         user = f"{given['user']}@" if "user" in given else ""

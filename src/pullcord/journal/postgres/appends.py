@@ -19,13 +19,14 @@ from pullcord.journal.postgres.store import NOW
 from pullcord.journal.tables import schema
 from pullcord.journal.tables.checkpoints import changes_the_past
 from pullcord.journal.tables.requests import ON_CONFLICT, RequestRow
+from pullcord.journal.tables.rows import TurnRow
 from pullcord.journal.tables.store import Store
 
 _APPEND = f"""
     WITH asked AS (
         SELECT * FROM unnest(?::bigint[], ?::bigint[], ?::bigint[], ?::bigint[], ?::text[],
-                             ?::boolean[], ?::text[])
-        WITH ORDINALITY AS a (key, epoch, seq, last, summary, active, notice, number)
+                             ?::boolean[], ?::text[], ?::text[], ?::text[])
+        WITH ORDINALITY AS a (key, epoch, seq, last, summary, active, notice, turn, whose, number)
         WHERE (SELECT version FROM pullcord_format WHERE channel = ?) = ?),
     free AS (
         SELECT key FROM turns WHERE key = ANY (ARRAY(SELECT key FROM asked))
@@ -39,6 +40,7 @@ _APPEND = f"""
         UPDATE turns t SET seq = a.last, updated_at = {NOW}, summary = a.summary FROM asked a
         WHERE t.key = ANY (ARRAY(SELECT key FROM free))
         AND t.key = a.key AND t.epoch = a.epoch AND t.seq = a.seq
+        AND t.id = a.turn AND t.principal = a.whose
         AND (a.active OR NOT {schema.TOP_LEVEL} OR t.key IN (SELECT key FROM noted))
         RETURNING a.number, a.key, a.active, a.notice, id, principal, conversation, updated_at),
     added AS (
@@ -63,8 +65,7 @@ _APPEND = f"""
 class Append(Struct, frozen=True):
     """One queued `Journal.append`."""
 
-    key: int
-    epoch: int
+    turn: TurnRow
     seq: int
     events: Sequence[Event]
     summary: Summary
@@ -83,14 +84,15 @@ class Append(Struct, frozen=True):
 
     def __call__(self, store: Store) -> list[Event]:
         """Run it in a transaction of its own. Finding its events stored already is no conflict."""
+        turn = self.turn
         theirs = store.append(
-            self.key, self.epoch, self.seq, self.events, self.summary, self.requests
+            turn.key, turn.epoch, self.seq, self.events, self.summary, self.requests, turn
         )
         if not theirs:
             return theirs
         ours = [encode_event(event) for event in self.events]
         if ours and ours == [encode_event(event) for event in theirs[: len(ours)]]:
-            store.appended.append((self.key, theirs))
+            store.appended.append((turn.key, theirs))
             return []
         return theirs
 
@@ -101,13 +103,15 @@ def append_together(
     """Returns the indexes of those stored. The rest met a lock, a new event or a new epoch."""
     turns = [
         (
-            each.key,
-            each.epoch,
+            each.turn.key,
+            each.turn.epoch,
             each.seq,
             each.events[-1].seq,
             msgspec.json.encode(each.summary).decode(),
             each.summary.active,
-            notifications.notice(each.key),
+            notifications.notice(each.turn.key),
+            each.turn.id,
+            each.turn.principal,
         )
         for each in batch
     ]

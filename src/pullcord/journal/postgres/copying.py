@@ -14,14 +14,13 @@ from pullcord.journal.tables.store import Store
 
 
 def copy_journal(path: str, url: str) -> dict[str, int]:
-    """Copy everything or nothing, and keep the file. Returns how many rows each table had."""
+    """Copy everything or nothing, and leave the file as it is. Returns each table's row count."""
     address = Address(url)
-    Migrator(path, lambda: database.migrate_if_unused(path)).migrate()
     with (
         contextlib.closing(Pool(address, lease_s=migrations.MIGRATION_S)) as pool,
         contextlib.closing(database.connect(path)) as source,
         database.translated_errors(path),
-        database.transaction(source, write=True),  # So that nothing starts in it meanwhile.
+        database.as_if_migrated(source, path),  # Nothing can start in it meanwhile.
     ):
         for row in Store(source).active(None):
             if row.kept or not (row.ownerless or row.released):

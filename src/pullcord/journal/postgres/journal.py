@@ -24,6 +24,7 @@ from pullcord.journal.postgres.store import NOW, PostgresStore
 from pullcord.journal.postgres.writer import Commit, Writer
 from pullcord.journal.tables import older
 from pullcord.journal.tables.requests import RequestRow
+from pullcord.journal.tables.rows import TurnRow
 from pullcord.journal.tables.store import Store
 
 _T = TypeVar("_T")
@@ -79,15 +80,14 @@ class PostgresJournal(Journal):
 
     def append(
         self,
-        key: int,
-        epoch: int,
+        turn: TurnRow,
         seq: int,
         events: Sequence[Event],
         summary: Summary,
         receiver: Receiver,
         requests: Sequence[RequestRow] = (),
     ) -> None:
-        append = Append(key, epoch, seq, events, summary, receiver, self._give_up_at(), requests)
+        append = Append(turn, seq, events, summary, receiver, self._give_up_at(), requests)
         if append.is_plain:
             self.enqueue(self._appends, append, receiver)
         else:
@@ -145,7 +145,9 @@ class PostgresJournal(Journal):
             stack.callback(self._fail_pending)
             self._pool.wait_for_room(self._give_up_at())
             self._readers.submit(int)  # Starts one of their threads, while that is possible.
-            _, channel = self._pool.run(lambda s: migrations.prepare(s, self.location))
+            _, channel = self._pool.run(
+                lambda s: migrations.prepare(s, self.location, self.on_created)
+            )
             self._notifications.start(channel, stack)
             stack.callback(self._release_lease)
             appender = threading.Thread(
@@ -216,7 +218,7 @@ class PostgresJournal(Journal):
             made = set()  # Each is retried alone, so that one failure does not fail the rest.
         for index, each in enumerate(batch):
             if index in made:
-                self.watchers.notify(each.key, each.events)
+                self.watchers.notify(each.turn.key, each.events)
                 each.receiver.set_result([])
             else:
                 self._writes.put((each, each.receiver, each.give_up_at))

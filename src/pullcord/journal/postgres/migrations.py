@@ -1,6 +1,7 @@
 """Creates and migrates the journal's tables in PostgreSQL."""
 
 import secrets
+from collections.abc import Callable
 
 from psycopg import errors
 
@@ -28,7 +29,9 @@ _OWN_TABLES = """
         writer TEXT PRIMARY KEY, number BIGINT NOT NULL, at TIMESTAMPTZ NOT NULL DEFAULT now())"""
 
 
-def prepare(session: Session, location: str) -> tuple[int, str]:
+def prepare(
+    session: Session, location: str, on_created: Callable[[], object] | None = None
+) -> tuple[int, str]:
     """Create the tables if there are none. Returns the format, and the channel for notifications.
 
     That name is secret, because any role that can connect may listen to a channel that it knows.
@@ -45,8 +48,11 @@ def prepare(session: Session, location: str) -> tuple[int, str]:
     if found is None:
         _begin_migration(session)
         # Read again under the lock: another node may have got here first.
-        found = _format(session, location) or _create(session)
+        theirs = _format(session, location)
+        found = theirs or _create(session)
         session.script("COMMIT")
+        if theirs is None and on_created is not None:
+            on_created()
     return found
 
 

@@ -192,6 +192,8 @@ class Pool:
 
     def _unreachable(self, error: psycopg.Error) -> Unreachable:
         remedy = "; close other connections to it, or raise its limit" if _is_full(error) else ""
+        if "statement pooling" in str(error):
+            remedy = "; put the pooler in session or transaction mode"
         return Unreachable(f"The journal {self.address} cannot be reached ({_why(error)}){remedy}.")
 
     def _locked(self) -> Unreachable:

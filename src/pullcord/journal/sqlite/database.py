@@ -6,7 +6,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,6 +22,8 @@ MIGRATION_BYTES_PER_S = 10_000_000
 _LOCK_RETRY_S = 0.001
 _T = TypeVar("_T")
 _creating = threading.Lock()
+_retrying: set[int] = set()
+"""The threads that are waiting for a lock."""
 
 
 class _Unwrapped(sqlite3.Connection):
@@ -76,6 +78,17 @@ def migrate_if_unused(location: str) -> str | None:
     return None
 
 
+@contextlib.contextmanager
+def as_if_migrated(db: sqlite3.Connection, location: str) -> Iterator[None]:
+    """Hold the write lock and show the current format. The file is left as it was."""
+    retry_while_locked(db.execute, "BEGIN IMMEDIATE")
+    try:
+        _apply_migrations(db, location)
+        yield
+    finally:
+        db.rollback()
+
+
 def check_not_migrated(db: sqlite3.Connection, location: str) -> None:
     """Raise `JournalError` if a newer release has migrated the file since it was opened."""
     if db.execute("PRAGMA user_version").fetchone()[0] > len(schema.MIGRATIONS):
@@ -96,7 +109,8 @@ def retry_while_locked(
 ) -> _T:
     """Retry while another process holds the lock.
 
-    SQLite's own busy handler backs off to 100 ms between tries, which would delay a cancel.
+    SQLite's own busy handler backs off to 100 ms between tries, which would delay a cancel. The
+    threads of a process share one rate of tries, or dozens would starve the one that has the lock.
     """
     give_up_at = time.monotonic() + (timeout_s or LOCK_TIMEOUT_S)
     while True:
@@ -105,7 +119,11 @@ def retry_while_locked(
         except sqlite3.OperationalError as error:
             if not is_busy(error) or time.monotonic() >= give_up_at:
                 raise
-        time.sleep(_LOCK_RETRY_S)
+        _retrying.add(me := threading.get_ident())
+        try:
+            time.sleep(_LOCK_RETRY_S * len(_retrying))
+        finally:
+            _retrying.discard(me)
 
 
 # These two are in every commit, where generators would cost several times as much.

@@ -150,6 +150,11 @@ class Store:
     def turn(self, key: int) -> TurnRow | None:
         return next(iter(self._turns(_ANY_TURN, "t.key = ?", key)), None)
 
+    def turn_again(self, known: TurnRow) -> TurnRow | None:
+        """The same turn as it is now, or None. After a restore, its key may be another turn's."""
+        row = self.turn(known.key)
+        return row if row and (row.id, row.principal) == (known.id, known.principal) else None
+
     def find(self, turn_id: str, principal: str | None) -> list[TurnRow]:
         """The principal's turn with this id or, with no principal, everyone's."""
         self.lock("turn", turn_id)
@@ -275,21 +280,29 @@ class Store:
         events: Sequence[Event],
         summary: Summary | None,
         requests: Sequence[RequestRow] = (),
+        known: TurnRow | None = None,
     ) -> list[Event]:
         """Add `events` after event `seq`, and `requests`. A summary of None keeps the stored one.
 
         If someone else wrote first, this adds nothing and returns what they wrote. It raises
-        `OwnerReplaced` if `epoch` is over.
+        `OwnerReplaced` if `epoch` is over, or if the key is no longer that of the turn `known`.
+        Pass that unless this transaction has read the turn.
         """
-        now = self.now()
+        now, name = self.now(), (known.id, known.principal) if known else (None, None)
         moved = self.db.execute(
             "UPDATE turns SET seq = ?, updated_at = ?, summary = coalesce(?, summary)"
-            " WHERE key = ? AND epoch = ? AND seq = ?",
-            (seq + len(events), now, summary and _json(summary), key, epoch, seq),
+            " WHERE key = ? AND epoch = ? AND seq = ?"
+            " AND id = coalesce(?, id) AND principal = coalesce(?, principal)",
+            (seq + len(events), now, summary and _json(summary), key, epoch, seq, *name),
         ).rowcount
         if not moved:
-            row = self.turn(key)
-            if row is None or row.epoch != epoch:
+            row = self.turn_again(known) if known else self.turn(key)
+            if row is None:
+                raise OwnerReplaced(
+                    "The journal no longer has this turn. It was deleted, or the journal was "
+                    "restored from a backup or failed over to a replica that was behind."
+                )
+            if row.epoch != epoch:
                 raise OwnerReplaced("Another runtime took this turn over after its lease ran out.")
             if row.seq < seq:
                 raise OwnerReplaced("The journal has lost this turn's last writes; resume it.")

@@ -232,8 +232,10 @@ class Runtime:
             check_dispatchable(definition, deps, approve, answer)
             await lifecycle.ready()
             return await lifecycle.outbox.start(definition, new, unattended=bool(approve))
-        setup = await lifecycle.prepare(definition, deps, _approver(approve, answer), new.principal)
-        run = await self._turns.start(setup, new)
+        approver = _approver(approve, answer)
+        with self._turns.starting.noting(new.principal, turn_id):
+            setup = await lifecycle.prepare(definition, deps, approver, new.principal)
+            run = await self._turns.start(setup, new)
         return Turn(TurnHandle(self._turns, run.info.row, principal, run))
 
     async def resume(

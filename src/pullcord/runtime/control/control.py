@@ -66,7 +66,10 @@ async def cancel(
 
     A turn of this runtime is signalled before the first await.
     """
-    run = turns.runs.get((scope_of(who) or "", ids.turn_of(id)))
+    name = scope_of(who) or "", ids.turn_of(id)
+    if name not in turns.runs:
+        await turns.starting.wait(*name, timeout_s)
+    run = turns.runs.get(name)
     row = run.info.row if run else await turns.journal.read(lambda s: find_turn(s, id, who))
     run = turns.runs.get((row.principal, row.id))
     if run is not None and not run.driver.retired:
@@ -81,7 +84,7 @@ def signal_elsewhere(
 
     def write(store: Store) -> None:
         outside_writes.lock_tree(store, row)
-        if latest := store.turn(row.key):
+        if latest := store.turn_again(row):
             outside_writes.request_stop(store, latest, stop)
 
     def retry(writing: asyncio.Future[None]) -> None:
@@ -214,7 +217,7 @@ async def _wait_for_owner(
         if view.orphaned or view.error or _is_over(view.state, work_id) or left_s <= _OWNER_CHECK_S:
             return view.orphaned
         with contextlib.suppress(JournalError):  # The view says so if that lasts.
-            latest = await turns.journal.read(lambda store: store.turn(row.key))
+            latest = await turns.journal.read(lambda store: store.turn_again(row))
             if latest is not None and latest.unclaimed and work_id is None:
                 return True
 

@@ -143,7 +143,7 @@ async def _clear_storage(journal: Journal, *, deleted_any: bool) -> Remnant | No
             "rewrites them, and in its write-ahead log, replicas and backups until those expire."
         )
         return Remnant("database", where, note) if deleted_any else None
-    again = "The next delete or prune tries again, even a prune that finds nothing to delete."
+    again = "The next deletion tries again, and so does a prune that finds nothing to delete."
     try:
         erased = await off_loop(journal.erase)
     except JournalError as error:

@@ -12,6 +12,7 @@ from pullcord.core.codec import event_as_dict
 from pullcord.core.errors import Busy, NotFound, UsageError
 from pullcord.journal import Journal, Store, TurnRow
 from pullcord.journal.tables.history import ActionRow
+from pullcord.journal.tables.older import is_older
 from pullcord.runtime.control.deleting import Deletion, Remnant, Traces, delete_turns
 from pullcord.runtime.log import whole_past
 from pullcord.runtime.setup.principals import Principal, requester_of, scope_of
@@ -106,7 +107,6 @@ async def prune(services: Services, who: Principal, older_than_s: float, report:
 
     async def delete_and_clear() -> int:
         journal, deletion, total = services.journal, Deletion(services), 0
-        await journal.write(_drop_leftovers)
         while is_awaited:
             idle, before = await journal.read(search), total
             await whole_past.copy_out(services, {(each.principal, each.name) for each in idle})
@@ -119,6 +119,7 @@ async def prune(services: Services, who: Principal, older_than_s: float, report:
                 total += count
             if len(idle) < PRUNE_SEARCH or total == before:
                 break
+        await journal.write(_drop_leftovers)
         await deletion.finish(report, deleted_any=total > 0)
         return total
 
@@ -131,6 +132,8 @@ async def prune(services: Services, who: Principal, older_than_s: float, report:
 
 def _drop_leftovers(store: Store) -> None:
     """Delete expired uploads, and the proxied requests and live text that dead processes left."""
+    if is_older(store.db):
+        return  # These are no reason to migrate a journal.
     store.uploads.sweep(store.now())
     store.drop_notices()
     store.relayed.sweep(store.lease_time())

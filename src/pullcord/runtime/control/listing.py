@@ -134,5 +134,5 @@ def _why_orphaned(row: TurnRow) -> str:
 def _write_off(store: Store, rows: list[TurnRow]) -> None:
     stop = StopRequested(reason=StopReason.SHUTDOWN, requester=RUNTIME)
     for row in rows:
-        if (latest := store.turn(row.key)) and latest.orphaned:
+        if (latest := store.turn_again(row)) and latest.orphaned:
             outside_writes.end_orphan(store, latest, stop)

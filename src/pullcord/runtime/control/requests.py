@@ -41,7 +41,7 @@ async def write(turns: LiveTurns, row: TurnRow, action: Callable[[Store], _T]) -
 
     def locked(store: Store) -> tuple[_T, TurnRow | None]:
         outside_writes.lock_tree(store, row)
-        return action(store), store.turn(row.key)
+        return action(store), store.turn_again(row)
 
     result, latest = await turns.journal.write(locked)
     if latest is not None:

@@ -62,7 +62,7 @@ class LongResults:
 
         def put(store: Store) -> bool:
             # A replaced owner writes nothing, and a deleted turn gets no row that would outlive it.
-            if (now := store.turn(row.key)) is None or now.epoch != driver.epoch:
+            if (now := store.turn_again(row)) is None or now.epoch != row.epoch:
                 return False
             store.results.make_room(row.principal, row.conversation, len(event.text))
             store.results.put(row.key, work_id, event.text, store.now())

@@ -89,7 +89,7 @@ class TurnRun:
         self._services = services
         self._cancel_source = services.settings.cancel_source
         driver_class = Driver if self._journal.lease is None else LeasedDriver
-        self.driver = driver_class(self._journal, row.key, row.epoch, events, self, Waker())
+        self.driver = driver_class(self._journal, row, events, self, Waker())
 
         # Each part is given only parts that are built before it.
         self.info = info = TurnInfo(

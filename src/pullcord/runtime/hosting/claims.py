@@ -248,7 +248,7 @@ class Claims:
         )
 
         def fail(store: Store) -> bool:
-            if (latest := store.turn(row.key)) is None or latest.epoch:
+            if (latest := store.turn_again(row)) is None or latest.epoch:
                 return False
             outside_writes.end_orphan(store, latest, fault)
             return True

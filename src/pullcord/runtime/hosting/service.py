@@ -278,5 +278,5 @@ class Service:
 
 
 def _end(store: Store, row: TurnRow) -> None:
-    if (latest := store.turn(row.key)) and latest.orphaned:
+    if (latest := store.turn_again(row)) and latest.orphaned:
         outside_writes.end_orphan(store, latest, SHUTDOWN)

@@ -22,6 +22,7 @@ from pullcord.runtime.lifecycle import opening
 from pullcord.runtime.lifecycle.adoption import Adopter, Guard, after_adoption
 from pullcord.runtime.lifecycle.keeping import Keeper
 from pullcord.runtime.lifecycle.opening import AgentCheck, NewTurn, Opened
+from pullcord.runtime.lifecycle.starting import Starting
 from pullcord.runtime.lifecycle.subagents import ChildWorker
 from pullcord.runtime.lifecycle.undoers import Undoers
 from pullcord.runtime.lifecycle.unloading import UnloadedTools
@@ -80,6 +81,7 @@ class LiveTurns:
         """Cleared by the sampler, which rests while nothing changes."""
         self.opening: set[asyncio.Future[Opened]] = set()
         """The writes of turns that are being stored and have no driver yet."""
+        self.starting = Starting()
         self.observers: list[Observer] = []
         self.agent_checks: list[AgentCheck] = []
         self.closing = False

@@ -25,7 +25,7 @@ from pullcord.core.errors import (
 from pullcord.core.events import Event, Failure
 from pullcord.core.outcomes import Status, StopReason, Urgency
 from pullcord.core.text import describe, one_line
-from pullcord.journal import Journal, Store
+from pullcord.journal import Journal, Store, TurnRow
 from pullcord.journal.tables.requests import RequestRow
 from pullcord.runtime.log import outside_writes
 from pullcord.runtime.log.view import View
@@ -99,14 +99,13 @@ class Driver(View):
     def __init__(
         self,
         journal: Journal,
-        key: int,
-        epoch: int,
+        turn: TurnRow,
         events: Sequence[Event],
         effects: Effects,
         waker: Waker,
     ) -> None:
         super().__init__(events)
-        self.journal, self.key, self.epoch = journal, key, epoch
+        self.journal, self.turn, self.key = journal, turn, turn.key
         self.effects, self.waker = effects, waker
         self.unstored: Transition | None = None
         """The plan that ends the turn, for as long as the journal fails to store it."""
@@ -234,7 +233,7 @@ class Driver(View):
             logger.exception("The driver of turn %s failed.", self.state.id)
             self.error = PullcordError(f"The turn failed inside Pullcord: {describe(error)}")
             self.effects.halt(Halt(StopReason.SHUTDOWN, Urgency.NOW))
-            self.journal.submit(lambda store: outside_writes.disown(store, self.key, self.epoch))
+            self.journal.submit(lambda store: outside_writes.disown(store, self.turn))
         finally:
             unwatch()
             with self._lock:
@@ -321,13 +320,7 @@ class Driver(View):
         """Hand a plan's events to the journal's thread. The driver is woken when it has done."""
         write, summary = Write(self.waker), summarize(plan.state)
         self.journal.append(
-            self.key,
-            self.epoch,
-            self.state.seq,
-            plan.events,
-            summary,
-            write,
-            self._requests_in_plan,
+            self.turn, self.state.seq, plan.events, summary, write, self._requests_in_plan
         )
         return write
 
@@ -415,9 +408,7 @@ class Driver(View):
         if facts and self.released:
             self.journal.submit(lambda store: self._pass_on(store, facts))
         elif facts:
-            self.journal.submit(
-                lambda s: outside_writes.record_late(s, self.key, self.epoch, facts)
-            )
+            self.journal.submit(lambda s: outside_writes.record_late(s, self.turn, facts))
 
     def _pass_on(self, store: Store, facts: Sequence[Event]) -> None:
         """Store, as any outsider would, what came too late for the release. Such as a stop."""

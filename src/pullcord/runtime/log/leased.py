@@ -16,7 +16,7 @@ from pullcord.core import ids
 from pullcord.core.errors import OwnerReplaced
 from pullcord.core.events import Event
 from pullcord.core.outcomes import StopReason, Urgency
-from pullcord.journal import Journal, Unreachable
+from pullcord.journal import Journal, TurnRow, Unreachable
 from pullcord.runtime.log import outside_writes
 from pullcord.runtime.log.driver import Driver, Effects
 from pullcord.runtime.log.view import MAX_OUTAGE_S
@@ -38,13 +38,12 @@ class LeasedDriver(Driver):
     def __init__(
         self,
         journal: Journal,
-        key: int,
-        epoch: int,
+        turn: TurnRow,
         events: Sequence[Event],
         effects: Effects,
         waker: Waker,
     ) -> None:
-        super().__init__(journal, key, epoch, events, effects, waker)
+        super().__init__(journal, turn, events, effects, waker)
         assert journal.lease is not None
         self._lease, self._term = journal.lease, journal.lease.term
         self._caller_waits = False
@@ -89,7 +88,7 @@ class LeasedDriver(Driver):
         await super().drive()
         if isinstance(self.broken, OwnerReplaced):
             # If a failover lost its last commits, the turn is still in this owner's name.
-            self.journal.submit(lambda store: outside_writes.disown(store, self.key, self.epoch))
+            self.journal.submit(lambda store: outside_writes.disown(store, self.turn))
 
     def _report_outage(self) -> None:
         """From now on, an outage is an error for those who wait on the turn."""

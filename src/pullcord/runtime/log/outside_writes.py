@@ -22,7 +22,7 @@ from pullcord.turn.takeover import takeover_facts
 def current(store: Store, key: int, turn_id: str) -> TurnRow:
     """The turn's row as it is now. Raises `NotFound` if it has been deleted."""
     row = store.turn(key)
-    if row is None:
+    if row is None or (turn_id and row.id != turn_id):
         raise not_found(turn_id)
     return row
 
@@ -161,11 +161,11 @@ def attend_released(store: Store, row: TurnRow, state: TurnState) -> None:
         store.released.wake(row.principal, ids.root_of(row.id))
 
 
-def record_late(store: Store, key: int, epoch: int, facts: Sequence[Event]) -> None:
+def record_late(store: Store, owned: TurnRow, facts: Sequence[Event]) -> None:
     """Store what an owner learned after its driver had gone, unless it has been replaced."""
-    if (row := store.turn(key)) and row.epoch == epoch:
-        noted = machine.note(replay(store.events(key)), facts, store.now())
-        store.append(key, epoch, row.seq, noted.events, summarize(noted.state))
+    if (row := store.turn_again(owned)) and row.epoch == owned.epoch:
+        noted = machine.note(replay(store.events(row.key)), facts, store.now())
+        store.append(row.key, row.epoch, row.seq, noted.events, summarize(noted.state))
         # A suspended turn was kept only for its abandoned work. Its next owner honours any stop.
         if replace(noted.state, stop=None).at_rest and not noted.state.loose:
             leave_suspended(store, row)
@@ -177,17 +177,17 @@ def leave_suspended(store: Store, row: TurnRow) -> None:
         child.ownerless or child.released or not child.summary.active
         for child in store.descendants(row)
     ):
-        disown(store, row.key, row.epoch, work_has_ended=True)
+        disown(store, row, work_has_ended=True)
 
 
-def disown(store: Store, key: int, epoch: int, *, work_has_ended: bool = False) -> None:
+def disown(store: Store, owned: TurnRow, *, work_has_ended: bool = False) -> None:
     """Make a turn an orphan, unless another owner has already taken it over.
 
     Work that may still run is left in the name of its process, so that a takeover records that.
     """
-    if (row := store.turn(key)) and row.epoch == epoch:
+    if (row := store.turn_again(owned)) and row.epoch == owned.epoch:
         survivor = None if work_has_ended else row.owner
-        store.take_over(key, store.leases.add_lapsed(survivor) if survivor else None)
+        store.take_over(row.key, store.leases.add_lapsed(survivor) if survivor else None)
 
 
 def _fact_of(store: Store, row: TurnRow, state: TurnState, call: CallState) -> Event | None:

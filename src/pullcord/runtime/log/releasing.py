@@ -29,7 +29,7 @@ def release(store: Store, tree: Sequence[Idle], *, keeper: str | None, shared: b
     Their drivers have already retired, so this also acts on whatever was stored since then.
     """
     # If the lease ran out meanwhile, others may have taken or ended any part of the tree.
-    ours = [e for e in tree if (row := store.turn(e.row.key)) and row.epoch == e.row.epoch]
+    ours = [e for e in tree if (row := store.turn_again(e.row)) and row.epoch == e.row.epoch]
     alarms = [alarm for each in tree if (alarm := machine.next_alarm(each.state)) is not None]
     for each in ours:
         wake_at = NEVER

@@ -100,7 +100,7 @@ async def follow(journal: Journal, row: TurnRow) -> AsyncIterator[View]:
 
 
 def _look(store: Store, row: TurnRow, after: int) -> tuple[list[Event], TurnRow]:
-    current = store.turn(row.key)
+    current = store.turn_again(row)
     if current is None:
         raise not_found(row.id)
     return store.events(row.key, after), current
