@@ -16,6 +16,9 @@ import pytest
 from pullcord.core.outcomes import Outcome, StopReason
 from pullcord.tools.context import ToolContext
 from pullcord.tools.functions.function import tool
+from pullcord.work.cancel import CancelSignal
+from pullcord.work.owned.child_processes import ChildProcesses
+from pullcord.work.owned.thread_children import ThreadChildren
 from pullcord.work.processes.supervisor.procfs import read_process
 from tests.work.support import (
     AMPLE_S,
@@ -306,3 +309,25 @@ async def test_a_process_of_its_own_is_not_taken_for_a_pools(executor):
     await started
     assert (await stopped(job)).outcome is Outcome.CANCELLED
     assert process.exitcode == -signal.SIGTERM
+
+
+def test_a_child_that_ends_while_its_thread_hands_it_over_is_listed_once(sh):
+    cancel = CancelSignal()
+    processes = ChildProcesses(cancel, grace_s=0)
+
+    class Overtaken(ThreadChildren):
+        def find(self, *, starting):
+            found = super().find(starting=starting)
+            if not starting:
+                child.kill()
+                child.wait()
+                processes.track()
+            return found
+
+    thread = Overtaken()
+    processes.watch_thread(thread)
+    child = sh("echo; exec sleep 60")
+    processes.track()
+    cancel.set(StopReason.USER)
+    processes.collect(thread)
+    assert [process.pid for process in processes.ended()] == [child.pid]

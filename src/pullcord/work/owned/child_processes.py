@@ -62,7 +62,8 @@ class ChildProcesses:
         self._lock = threading.RLock()
         self._threads: dict[ThreadChildren, None] = {}
         self._children: dict[tuple[int, int], _Child] = {}
-        self._ended: list[ProcessInfo] = []
+        # By pid, since `collect` can bring back one that a scan has just seen end.
+        self._ended: dict[int, ProcessInfo] = {}
         # Whoever starts a process must not wait for a scan, so these are used without the lock.
         self._unread: deque[tuple[int, bool, range]] = deque()
         self._spawns: deque[range] = deque(maxlen=_MAX_SPAWNS)
@@ -194,7 +195,13 @@ class ChildProcesses:
 
     def ended(self) -> tuple[ProcessInfo, ...]:
         """Those that have ended since the stop."""
-        return tuple(self._ended)
+        return tuple(self._ended.copy().values())
+
+    def last_seen_or_ended(self) -> tuple[ProcessInfo, ...]:
+        """Both lists. One that ends between the two reads stands once, as it was last seen."""
+        seen = self.last_seen()
+        pids = {process.pid for process in seen}
+        return (*seen, *(process for process in self.ended() if process.pid not in pids))
 
     def _announce(self) -> None:
         if (listener := self.on_involved) is not None:
@@ -224,7 +231,8 @@ class ChildProcesses:
                 continue
             del self._children[child.process[:2]]
             if self._cancel.reason is not None and len(self._ended) < _MAX_REPORTED:
-                self._ended.append(ProcessInfo(child.process.pid, child.process.name, True))
+                pid = child.process.pid
+                self._ended.setdefault(pid, ProcessInfo(pid, child.process.name, True))
 
     def _search(self) -> None:
         """Look through the whole process table for those that have left their trees."""

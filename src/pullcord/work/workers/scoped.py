@@ -44,7 +44,7 @@ class ScopedWorker(Worker):
         if (scope := self.scope) is None:
             return Ending()
         return Ending(
-            processes=(*scope.processes.last_seen(), *scope.processes.ended()),
+            processes=scope.processes.last_seen_or_ended(),
             members=(*scope.members(stuck=True), *_unseen(scope)),
             note=scope.where(),
         )
