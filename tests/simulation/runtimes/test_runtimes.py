@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from pullcord.runtime.execution.checks import CallChecker
@@ -5,6 +7,8 @@ from pullcord.runtime.execution.run import TurnRun
 from pullcord.runtime.lifecycle import closing, keeping
 from pullcord.runtime.log import conversations, outside_writes
 from pullcord.turn.state import TurnState
+from pullcord.work.clock import Clock
+from pullcord.work.workers import steps
 from tests.simulation.planting import check_is_caught
 from tests.simulation.runtimes.world import World, simulate
 
@@ -26,6 +30,20 @@ def test_a_seed_replays_exactly():
         return world.events
 
     assert all(life(seed) == life(seed) for seed in range(2))
+
+
+def test_no_timer_is_set_on_a_real_clock_at_the_worlds_time(monkeypatch):
+    callbacks, call_at = [], Clock.call_at
+
+    def spy(clock, when, callback):
+        if threading.current_thread() is threading.main_thread():
+            callbacks.append(callback)
+        return call_at(clock, when, callback)
+
+    monkeypatch.setattr(Clock, "call_at", spy)
+    monkeypatch.setattr(steps, "_patrolled_pid", 0)
+    simulate(range(40))
+    assert callbacks == []
 
 
 BUGS = {

@@ -21,6 +21,7 @@ from pullcord.runtime.hosting import hosting
 from pullcord.runtime.hosting.claims import Claims
 from pullcord.work import off_loop
 from pullcord.work.jobs import executor, job
+from pullcord.work.workers import steps
 from tests.simulation import world as one_turn
 from tests.simulation.checker import of, require
 from tests.simulation.runtimes import rules
@@ -103,6 +104,9 @@ class World:
             (random, "sample", self.rng.sample),
             (off_loop, "try_blocking", lambda work: work() or True),
             (job, "deadlines", lambda: timers),
+            (executor.Executor, "clock_of", lambda *_: timers),
+            # Set at the world's time, the process's one patrol might be due long after the test.
+            (steps, "_start_patrol", lambda: None),
             (executor, "reserves", nothing),
             (runtime_module, "journal_at", lambda *_, **__: self.nodes[-1].journal),
             (runtime_module, "ModelClient", Models),
