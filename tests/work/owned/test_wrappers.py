@@ -14,7 +14,7 @@ from tests.work.support import AMPLE_S
 pytestmark = pytest.mark.slow
 
 PRELUDE = """
-import asyncio, os, resource, subprocess, sys, threading, time
+import asyncio, ctypes, os, resource, subprocess, sys, threading, time
 from concurrent.futures import ThreadPoolExecutor
 from pullcord import Agent, Runtime, tool
 from pullcord.testing import Call, ScriptedModel, assert_stops
@@ -198,6 +198,7 @@ TROUBLE = {
         def exhaust():
             if os.getuid() == 0:  # The limit does not bind root.
                 os.setresuid(65534, 65534, 0)
+                ctypes.CDLL(None).setfsuid(0)  # A late import may need a folder that is root's.
             resource.setrlimit(resource.RLIMIT_NPROC, (1, 1))
             try:
                 threading.Thread(target=int).start()
