@@ -4,6 +4,7 @@ From Python 3.12 `sys.monitoring` reports lines, and only while an interrupt is 
 that a trace function has to be in place from the start.
 """
 
+import gc
 import os
 import sys
 import threading
@@ -66,7 +67,7 @@ class Interrupt:
         self._over = False
         self._last: Cancelled | None = None
         self._patient_until: float | None = None
-        self._callback: tuple[FrameType, float, float] | None = None
+        self._callback: _Callback | None = None
 
     def run(self, body: Callable[[], object]) -> object:
         """Call `body` in this thread, open to the interrupt."""
@@ -217,13 +218,11 @@ class Interrupt:
         """After a moment a library's next callback is refused, and one that goes on is cut."""
         callback = safe_points.callback_of(self.own, frame)
         library_had_its_moment = self._is_time(When.SOON)
-        if self._callback is None or self._callback[0] is not callback:
+        if self._callback is None or self._callback.frame is not callback:
             begins = self._callback is not None and frame is callback
-            self._callback = callback, time.thread_time(), time.monotonic()
+            self._callback = _Callback(callback)
             return begins and library_had_its_moment
-        # Processor time first, so that a busy machine does not cut short ones.
-        _, busy_since, since = self._callback
-        return time.thread_time() - busy_since > MOMENT_S or time.monotonic() - since > _LONG_S
+        return self._callback.has_had_its_moment()
 
     def _is_time(self, when: When) -> bool:
         if when is not When.SOON:
@@ -235,6 +234,34 @@ class Interrupt:
         if (notify := self._on_cleanup) is not None:
             self._on_cleanup = None
             notify()
+
+
+class _Callback:
+    """Times one call that a library makes to own code, from its first line after a stop."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self.frame = frame
+        self._collections: int | None = _full_collections()
+        self._start_timing()
+
+    def has_had_its_moment(self) -> bool:
+        # Processor time first, so that a busy machine does not cut short ones.
+        busy_s, took_s = time.thread_time() - self._busy_since, time.monotonic() - self._since
+        if busy_s <= MOMENT_S and took_s <= _LONG_S:
+            return False
+        if self._collections in (None, _full_collections()):
+            return True
+        # In a large process, one garbage collection takes longer than the whole moment.
+        self._collections = None
+        self._start_timing()
+        return False
+
+    def _start_timing(self) -> None:
+        self._busy_since, self._since = time.thread_time(), time.monotonic()
+
+
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])
 
 
 def _is_running(frame: FrameType) -> bool:
