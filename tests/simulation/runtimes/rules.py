@@ -113,12 +113,19 @@ def _check_approvals(world, runs):
 def _check_outcomes(world, runs):
     children = {e.turn_id for e in of(ev.TurnCreated, world.events)}
     child_of = {e.call_id: e.child_id for e in of(ev.CallChecked, world.events)}
+    lost = set()
     for end in of(ev.CallEnded, world.events):
         id = end.call_id
         if end.outcome in NEVER_RAN:
             require(id not in runs and child_of.get(id) not in children, "outcomes_are_true", end)
-        elif end.outcome not in ("abandoned", "unknown"):
-            require(not _running(world, id, end.at), "outcomes_are_true", end)
+        elif end.outcome == "unknown":
+            lost.add(id)
+        elif end.outcome != "abandoned":
+            live = _running(world, id, end.at)
+            if end.outcome == "completed":
+                # A sub-agent may answer after losing sight of a call. No receipt confirms that.
+                live = [work for work in live if work.id not in lost]
+            require(not live, "outcomes_are_true", end)
             if id in runs:
                 seen = [(work.text, work.cut_short) for work in runs[id]]
                 require((end.text, end.outcome != "completed") in seen, "outcomes_are_true", end)
