@@ -33,7 +33,7 @@ async def main(turns=TURNS):
                 few, many = _medians(runs[::2], name), _medians(runs[1::2], name)
                 ratio_row(name, few[0], many[0], "s", LIMIT)
                 ratio_row(f"{name}, CPU", few[1], many[1], "s", LIMIT)
-                ratio_row(f"{name}, CPU less the collector's", few[2], many[2], "s", None)
+                ratio_row(f"{name}, and a full collection after it", few[2], many[2], "s", LIMIT)
             row("calls not seen to end as cancelled", sum(run["missed"] for run in runs), "", 0)
             row("longest hold-up of the loop in a stop", max(run["held_s"] for run in runs), "s")
 
@@ -76,6 +76,7 @@ async def _measure(journal, url, count, way):
     async with Runtime(journal, max_calls=count) as runtime:
         await cancel(await start(1))  # It loads what the first turn needs.
         left.clear()
+        gc.collect()
         turns, start_s = await _timed(start(count))
         delays_s = [0.0]
         ticking = asyncio.create_task(_note_delays(delays_s))
@@ -93,15 +94,12 @@ async def _measure(journal, url, count, way):
 
 
 async def _timed(work):
-    """The result, and the seconds that passed, of CPU, and of CPU outside the cycle collector."""
-    marks = []
-    gc.collect()  # Or the start's objects could make a full collection due within the stop.
-    gc.callbacks.append(lambda *_: marks.append(time.thread_time()))
+    """The result, and the seconds: elapsed, of CPU, and with the collection that was postponed."""
     began, cpu = time.perf_counter(), time.process_time()
     result = await work
-    gc.callbacks.pop()
     took_s, cpu_s = time.perf_counter() - began, time.process_time() - cpu
-    return result, (took_s, cpu_s, cpu_s - (sum(marks[1::2]) - sum(marks[::2])))
+    gc.collect()
+    return result, (took_s, cpu_s, time.perf_counter() - began)
 
 
 async def _note_delays(delays_s):

@@ -4,6 +4,8 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
+from pullcord.work import collector
+
 REST_S = 0.002
 MAX_RESTS = 25
 
@@ -13,6 +15,7 @@ class Pacer:
 
     It owns the queue, on one loop. Nobody holds a place, so slow work delays no other. A cancel
     ends a wait. While `is_backed_up` holds, the next batch waits, for `MAX_RESTS` rests at most.
+    A long queue postpones full garbage collections.
     """
 
     def __init__(self, per_pass: int, is_backed_up: Callable[[], bool] = lambda: False) -> None:
@@ -27,9 +30,11 @@ class Pacer:
                 asyncio.get_running_loop().call_soon(self._next_pass)
         else:
             self._waiting.append(waiter := asyncio.get_running_loop().create_future())
+            collector.note_waiting(len(self._waiting))
             await waiter
 
     def _next_pass(self, rests: int = 0) -> None:
+        collector.note_waiting(len(self._waiting))
         if rests < MAX_RESTS and self._is_backed_up():
             asyncio.get_running_loop().call_later(REST_S, self._next_pass, rests + 1)
             return
