@@ -3,7 +3,7 @@
 import os
 import subprocess
 
-from pullcord import Agent
+from pullcord import Agent, tool
 from tests.server.pages.agents import page
 
 print("noise on import")
@@ -17,4 +17,10 @@ def noisy() -> str:
     return "made ``` noise"
 
 
-agent = Agent(page.model, name="editor", tools=[*page.tools.values(), noisy])
+@tool(approval=True)
+def scale(by: float) -> str:
+    """Take a number."""
+    return "scaled"
+
+
+agent = Agent(page.model, name="editor", tools=[*page.tools.values(), noisy, scale])

@@ -50,13 +50,13 @@ class Peer:
     async def listen(
         self,
         on_request: Callable[[RequestId, str, Any], Awaitable[Json]],
-        on_notification: Callable[[str, Any], None],
+        on_notification: Callable[[str, Any], Awaitable[None]],
     ) -> None:
         """Handle messages until the client goes. Handlers begin in the order of the messages."""
 
         async def notified(method: str, params: Any) -> None:
             try:
-                on_notification(method, params)
+                await on_notification(method, params)
             except (PullcordError, msgspec.ValidationError) as error:
                 logger.warning("The notification %r was not understood: %s", method[:80], error)
 
@@ -72,7 +72,12 @@ class Peer:
             try:
                 message = _decode(line)
             except RpcError as error:
-                await self._refuse(id_in(line), error)
+                # Waiting for a client that is not reading would hold up its cancels.
+                refusal = self._refuse(id_in(line), error)
+                if len(self._answering) < MAX_OPEN_REQUESTS:
+                    self._begin(refusal)
+                else:
+                    await refusal
                 continue
             method, params = message.get("method"), message.get("params", {})
             if method is None:
@@ -119,7 +124,14 @@ class Peer:
         await self._send({"id": id, "error": {"code": error.code, "message": str(error), **data}})
 
     async def _send(self, message: Json) -> None:
-        await self._pipes.write(json.dumps({"jsonrpc": "2.0", **message}) + "\n")
+        await self._pipes.write(_encode({"jsonrpc": "2.0", **message}) + "\n")
+
+
+def _encode(message: Json) -> str:
+    try:
+        return json.dumps(message, allow_nan=False)
+    except ValueError:  # A call's arguments can hold NaN or an infinity, which JSON lacks.
+        return json.dumps(json.loads(json.dumps(message), parse_constant=str))
 
 
 def _decode(line: bytes) -> Json:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO
+from weakref import WeakValueDictionary
 
 from msgspec import convert
 
@@ -65,7 +66,9 @@ class _Methods:
     def __init__(self, client: Client, equip: Equip) -> None:
         self._client, self._equip, self._initialized = client, equip, False
         self.sessions: dict[str, Session] = {}
-        self._prompts: dict[RequestId, Session] = {}
+        self._prompts: dict[RequestId, str] = {}
+        """The session's id, for each open prompt."""
+        self._queues = WeakValueDictionary[str, asyncio.Lock]()
 
     async def on_request(self, id: RequestId, method: str, given: Any) -> Json:
         if method == "initialize":
@@ -78,28 +81,46 @@ class _Methods:
                 self._keep(Session(self._client, name, equipped))
                 return {"sessionId": name}
             case "session/load" | "session/resume":
-                await self._load(given, replay=method == "session/load")
+                async with self._in_order(_name_in(given)):
+                    await self._load(given, replay=method == "session/load")
                 return {}
             case "session/prompt":
-                session, parts = self._session(given), convert(given, params.Prompt).parts()
-                self._prompts[id] = session
+                name = self._prompts[id] = _name_in(given)
                 try:
-                    return await session.prompt(parts)
+                    async with self._in_order(name):
+                        session = self._session(name)
+                    return await session.prompt(convert(given, params.Prompt).parts())
                 finally:
                     self._prompts.pop(id, None)
             case "session/close":
-                session = self._session(given)
-                del self.sessions[session.id]
-                return await session.close()
+                self._stop_now(name := _name_in(given))
+                async with self._in_order(name):
+                    session = self._session(name)
+                    del self.sessions[name]
+                    return await session.close()
         raise RpcError(UNKNOWN_METHOD, f"There is no method {method!r:.80}.")
 
-    def on_notification(self, method: str, given: Any) -> None:
+    async def on_notification(self, method: str, given: Any) -> None:
         if method == "session/cancel":
-            self._session(given).stop(StopReason.USER)
+            await self._cancel(_name_in(given))
         elif method == "$/cancel_request":
             id = convert(given, params.CancelRequest).request_id
-            if session := self._prompts.get(id):
-                session.stop(StopReason.USER)
+            if name := self._prompts.get(id):
+                await self._cancel(name)
+
+    def _in_order(self, name: str) -> asyncio.Lock:
+        """A load or a close holds this, and the session's later messages wait their turn at it."""
+        return self._queues.setdefault(name, asyncio.Lock())
+
+    async def _cancel(self, name: str) -> None:
+        """Stop what runs now, and then what the messages ahead of this one set going."""
+        self._stop_now(name)
+        async with self._in_order(name):
+            self._session(name).stop(StopReason.USER)
+
+    def _stop_now(self, name: str) -> None:
+        if session := self.sessions.get(name):
+            session.stop(StopReason.USER)
 
     def _initialize(self, asked: params.Initialize) -> Json:
         self._initialized, self._client.shows_forms = True, asked.shows_forms
@@ -120,10 +141,9 @@ class _Methods:
         return Equipped(agent, equipped.metadata)
 
     async def _load(self, given: Any, *, replay: bool) -> None:
-        name = ids.check_name("A session's id", convert(given, params.InSession).session_id)
+        name = ids.check_name("A session's id", _name_in(given))
         equipped = await self._equipped(given)
         known = self.sessions.get(name)
-        # It is kept before it loads, so that a second load finds it and takes up no turn twice.
         session = known or self._keep(Session(self._client, name, equipped))
         before, session.equipped = session.equipped, equipped
         try:
@@ -140,8 +160,11 @@ class _Methods:
         self.sessions[session.id] = session
         return session
 
-    def _session(self, given: Any) -> Session:
-        name = convert(given, params.InSession).session_id
+    def _session(self, name: str) -> Session:
         if name not in self.sessions:
             raise NotFound(f"The session {name!r:.200} is not open; create or load it first.")
         return self.sessions[name]
+
+
+def _name_in(given: Any) -> str:
+    return convert(given, params.InSession).session_id

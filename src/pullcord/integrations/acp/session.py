@@ -44,7 +44,6 @@ class Session:
         self._attending: asyncio.Task[Json] | None = None
         self._prompted = False
         """Whether a `session/prompt` waits for the attendant's turn."""
-        self._turn_ids: list[str] = []
 
     async def prompt(self, parts: Sequence[str | Attachment]) -> Json:
         """Run a turn. It supersedes one that a load took up, for which the client has no Stop."""
@@ -108,14 +107,33 @@ class Session:
             self._attendant.stop(reason)
 
     async def close(self) -> Json:
-        """Stop the turn, and what earlier turns left running. The result has the receipts."""
+        """Stop the turn, and what earlier turns left running, unless another process runs it.
+
+        The result lists each of the session's turns that has work which was not seen to end.
+        """
         self.stop(StopReason.USER)
         if self._attending is not None:
             await asyncio.wait([self._attending])
         runtime, who = self._client.runtime, self._client.principal
-        running = [id for id in self._turn_ids if hosting.runs_here(runtime, who, id)]
-        receipts = await asyncio.gather(*(runtime.cancel(id, principal=who) for id in running))
-        unconfirmed = [receipt.id for receipt in receipts if not receipt.confirmed]
+        rows = await (await hosting.journal_of(runtime)).read(self._turns)
+
+        async def confirm(row: TurnRow) -> bool:
+            ours = row.ownerless or hosting.runs_here(runtime, who, row.id)
+            if row.summary.active and not ours and await still_active(row):
+                return False
+            return (await runtime.cancel(row.id, principal=who)).confirmed
+
+        async def still_active(row: TurnRow) -> bool:
+            """Work of this process may have ended since `row` was read."""
+            journal = await hosting.journal_of(runtime)
+            latest = await journal.read(lambda store: store.turn_again(row))
+            return latest is not None and latest.summary.active
+
+        active = [row for row in rows if row.summary.active]
+        seen = await asyncio.gather(*map(confirm, active))
+        unconfirmed = [row.id for row, ended in zip(active, seen, strict=True) if not ended]
+        # For a turn that is over, a cancel only reads its receipt.
+        unconfirmed += [row.id for row in rows if not (row.summary.active or await confirm(row))]
         return {"_meta": {"pullcord": {"unconfirmed": unconfirmed}}}
 
     async def leave(self) -> None:
@@ -137,10 +155,15 @@ class Session:
                 if self._attendant is attendant:
                     self._attendant = self._attending = None
 
-        self._turn_ids.append(attendant.turn_id)
         self._attendant, self._prompted = attendant, prompted
         self._attending = asyncio.create_task(attend())
         return self._attending
+
+    def _turns(self, store: Store) -> list[TurnRow]:
+        """The session's exchanges, and any other turn of it that is active."""
+        who = self._client.principal
+        rows = [*store.active_in(who, self.id), *branching.latest_exchanges(store, who, self.id)]
+        return list({row.id: row for row in rows}.values())
 
     def _exchanges(self, store: Store, *, every: bool) -> list[TurnRow]:
         """The session's exchanges, or only its latest."""
