@@ -1,108 +1,145 @@
 """The server's CPU for each chunk that `useChat` is streamed, beside Pydantic AI's adapter.
 
-Both run here under uvicorn. The model and the reader are in other processes, and are not counted.
-The chunks are the model's. Pullcord joins those that come less than 50 ms apart, so the pace of
-60 ms, at which it joins none, is the one that compares the cost of a chunk itself.
+Each server runs under uvicorn in a process of its own, all of whose CPU time is counted. The chunks
+are the model's. Pullcord joins those that come less than 50 ms apart, and none at 60 ms. The relay
+passes the model's bytes on unread, which is the least that any server must do.
 """
 
 import asyncio
 import contextlib
 import functools
-import json
 import socket
 import sys
 import time
-import urllib.request
 import uuid
 
-from benchmarks.harness import heading, medians, ratio_row, scratch_folder
+import aiohttp
 
-SCRIPTS = {
-    "60 ms apart": "paced 200 0.06",
-    "20 ms apart": "paced 400 0.02",
-    "10 ms apart": "paced 400 0.01",
-    "1 ms apart": "paced 1000 0.001",
-    "all at once": "chunks 1000",
+from benchmarks.harness import heading, medians, ratio_row, row, scratch_folder
+from benchmarks.model_server import model_server
+
+# The chunks of a reply, the seconds between them, and the replies that are streamed at once.
+CASES = {
+    "in a burst": (1000, 0, 1),
+    "1 ms apart": (1000, 0.001, 1),
+    "20 ms apart": (400, 0.02, 1),
+    "60 ms apart, 20 replies at once": (200, 0.06, 20),
+    "60 ms apart, one reply": (200, 0.06, 1),
 }
 ROUNDS = 3
 PATH = "/v1/agents/agent/chat"
 
 
 async def main():
-    from benchmarks.model_server import model_server
-    from pullcord import Agent, Model, Runtime
-    from pullcord.server import create_app
-
-    with model_server(lean=True) as model_url, scratch_folder() as folder:
-        async with Runtime(folder / "journal.db") as runtime:
-            agent = Agent(Model("compatible:lean", base_url=model_url))
-            async with (
-                _served(create_app(agent, runtime=runtime)) as ours,
-                _served(_pydantic_ai_app(model_url)) as theirs,
-            ):
-                heading("useChat: CPU for each chunk, over Pydantic AI's adapter")
-                for name, script in SCRIPTS.items():
-                    both = [functools.partial(_cpu_us, url, script) for url in (theirs, ours)]
-                    ratio_row(name, *await medians(ROUNDS, *both), "µs", 0.33)
+    async with contextlib.AsyncExitStack() as stack:
+        model_url = stack.enter_context(model_server(lean=True))
+        http = await stack.enter_async_context(aiohttp.ClientSession())
+        servers = [await stack.enter_async_context(_started(name, model_url)) for name in APPS]
+        heading("useChat: CPU for each chunk, over Pydantic AI's adapter")
+        for name, case in CASES.items():
+            each = [functools.partial(_cpu_us, http, *server, *case) for server in servers]
+            theirs, ours, relay = await medians(ROUNDS, *each)
+            ratio_row(name, theirs, ours, "µs", 0.33)
+            row("  the relay", relay / theirs, "x")
 
 
-def _pydantic_ai_app(model_url):
+@contextlib.asynccontextmanager
+async def _started(name, model_url):
+    """Yields a server's URL, and a function that reads its CPU time."""
+    pipe = asyncio.subprocess.PIPE
+    server = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", __name__, name, model_url, stdin=pipe, stdout=pipe
+    )
+
+    async def cpu_s():
+        server.stdin.write(b"\n")
+        return float(await server.stdout.readline())
+
+    try:
+        yield (await server.stdout.readline()).decode().strip(), cpu_s
+    finally:
+        server.stdin.close()
+        await server.wait()
+
+
+async def _cpu_us(http, url, cpu_s, chunks, pace_s, replies):
+    script = f"paced {chunks} {pace_s}" if pace_s else f"chunks {chunks}"
+    message = {"id": "m", "role": "user", "parts": [{"type": "text", "text": script}]}
+
+    async def read(number):
+        await asyncio.sleep(pace_s * number / replies)  # So that the chunks do not come in step.
+        body = {"id": uuid.uuid4().hex, "messages": [message], "trigger": "submit-message"}
+        async with http.post(url, json=body) as reply:
+            assert (await reply.read()).count(b"word ") == chunks
+
+    began_s = await cpu_s()
+    await asyncio.gather(*map(read, range(replies)))
+    return (await cpu_s() - began_s) / (chunks * replies) * 1e6
+
+
+async def _pydantic_ai(model_url, stack):
     from pydantic_ai import Agent
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.providers.openai import OpenAIProvider
     from pydantic_ai.ui.vercel_ai import VercelAIAdapter
-    from starlette.applications import Starlette
-    from starlette.routing import Route
 
     agent = Agent(OpenAIChatModel("lean", provider=OpenAIProvider(model_url, api_key="unused")))
 
     async def chat(request):
         return await VercelAIAdapter.dispatch_request(request, agent=agent)
 
+    return _app_of(chat)
+
+
+async def _pullcord(model_url, stack):
+    from pullcord import Agent, Model, Runtime
+    from pullcord.server import create_app
+
+    folder = stack.enter_context(scratch_folder())
+    runtime = await stack.enter_async_context(Runtime(folder / "journal.db"))
+    return create_app(Agent(Model("compatible:lean", base_url=model_url)), runtime=runtime)
+
+
+async def _relay(model_url, stack):
+    from starlette.responses import StreamingResponse
+
+    http = await stack.enter_async_context(aiohttp.ClientSession())
+
+    async def chat(request):
+        script = (await request.json())["messages"][0]["parts"][0]["text"]
+        reply = await http.post(model_url, json={"messages": [{"content": script}]})
+        return StreamingResponse(reply.content.iter_any())
+
+    return _app_of(chat)
+
+
+def _app_of(chat):
+    from starlette.applications import Starlette
+    from starlette.routing import Route
+
     return Starlette(routes=[Route(PATH, chat, methods=["POST"])])
 
 
-@contextlib.asynccontextmanager
-async def _served(app):
+APPS = {"pydantic-ai": _pydantic_ai, "pullcord": _pullcord, "relay": _relay}
+
+
+async def _serve(name, model_url):
+    """Print the URL, and then the CPU time for each line of input, until that ends."""
     import uvicorn
 
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
-    server.capture_signals = contextlib.nullcontext
-    done = asyncio.Event()
-    server.main_loop = done.wait  # Both servers' idle ticks would be counted for either.
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    def report():
+        for _ in sys.stdin:
+            print(time.process_time(), flush=True)
+
+    async with contextlib.AsyncExitStack() as stack:
+        app = await APPS[name](model_url, stack)
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
+        server.main_loop = lambda: asyncio.to_thread(report)  # Its own wakes ten times a second.
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        serving = asyncio.create_task(server.serve([listener]))
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}{PATH}"
-        finally:
-            done.set()
-            await serving
-
-
-async def _cpu_us(url, script):
-    pipe = asyncio.subprocess.PIPE
-    reader = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", __name__, url, script, stdin=pipe, stdout=pipe
-    )
-    await reader.stdout.readline()  # It has started, and waits.
-    began_s = time.process_time()
-    words, _ = await reader.communicate(b"")
-    spent_s = time.process_time() - began_s
-    assert int(words) == int(script.split()[1])
-    return spent_s / int(words) * 1e6
-
-
-def _read(url, script):
-    print(flush=True)
-    sys.stdin.read()
-    message = {"id": "m", "role": "user", "parts": [{"type": "text", "text": script}]}
-    body = {"id": uuid.uuid4().hex, "messages": [message], "trigger": "submit-message"}
-    headers = {"content-type": "application/json"}
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(urllib.request.Request(url, json.dumps(body).encode(), headers)) as reply:
-        print(sum(line.count(b"word ") for line in reply))
+        print(f"http://127.0.0.1:{listener.getsockname()[1]}{PATH}", flush=True)
+        await server.serve([listener])
 
 
 if __name__ == "__main__":
-    _read(*sys.argv[1:])
+    asyncio.run(_serve(*sys.argv[1:]))
