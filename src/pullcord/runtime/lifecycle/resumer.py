@@ -5,11 +5,13 @@ import contextlib
 import contextvars
 import functools
 import logging
+import math
 import time
 from collections.abc import Collection
 from typing import Protocol
 
 from pullcord.core import ids
+from pullcord.core.durations import NEVER
 from pullcord.core.errors import Conflict, JournalError, NotFound, UsageError
 from pullcord.core.text import describe
 from pullcord.journal import Store, TurnRow
@@ -64,6 +66,9 @@ class Resumer:
         self._reported: set[int] = set()
         self._looking: asyncio.Task[None] | None = None
         self._adopting: asyncio.Task[None] | None = None
+        self._commits = 0
+        self._alone_at: int | None = None
+        """`_commits` before the last look for orphans that found only this runtime's turns."""
 
     def open(self) -> None:
         # A runtime that a tool opens picks up turns that are no part of that tool's call.
@@ -118,16 +123,24 @@ class Resumer:
 
     async def _keep_looking(self) -> None:
         loop, poked = asyncio.get_running_loop(), self._turns.look_for_work
-        poll_s, poke = POLL_S, functools.partial(call_on, loop, poked.set)
+        due_in_s, poke = POLL_S, functools.partial(call_on, loop, poked.set)
         adopt_at, sweep_at = loop.time() + ORPHANS_EVERY_S, loop.time() + SWEEP_EVERY_S
+
+        def on_commit() -> None:
+            self._commits += 1
+            poke()
+
         with contextlib.ExitStack() as stack:
             if self._journal.shared:
                 stack.callback(self._journal.subscribe(WAKE_TOPIC, lambda _: poke()))
             stack.callback(self._journal.watch_commits, None)
             while True:
                 wanted = self._recipes or self._turns.keeper.kept
-                self._journal.watch_commits(poke if wanted else None)
-                if self._recipes:
+                self._journal.watch_commits(on_commit if wanted else None)
+                poll_s = min(POLL_S, due_in_s)
+                if due_in_s == math.inf and self._is_alone:  # Only a commit can make work.
+                    poll_s = sweep_at - loop.time()
+                elif self._recipes:
                     poll_s = min(poll_s, adopt_at - loop.time())
                 timer = loop.call_later(poll_s, poked.set) if wanted else None
                 await poked.wait()
@@ -141,20 +154,26 @@ class Resumer:
                     if self._adopting is None or self._adopting.done():
                         self._adopting = self._spawn_adoption(after=None, everything=False)
                 # It is tried again; a broken journal shows itself to whoever writes to it.
-                poll_s = POLL_S
+                due_in_s = POLL_S
                 with contextlib.suppress(JournalError):
-                    poll_s = min(POLL_S, await self._wake_due())
+                    due_in_s = await self._wake_due()
                     if loop.time() >= sweep_at:
                         sweep_at = loop.time() + SWEEP_EVERY_S
                         await self._sweep()
 
+    @property
+    def _is_alone(self) -> bool:
+        """Whether no other runtime is driving a turn, and the journal would tell of a new one."""
+        return self._alone_at == self._commits and not self._journal.shared
+
     async def _wake_due(self) -> float:
-        """Begin to pick up the turns that are due, and return the seconds until another is."""
+        """Begin to pick up the turns that are due, and return the seconds until one may be."""
         owner, agents = self._journal.owner.id, self.agents
 
         def look(store: Store) -> tuple[list[int], float]:
-            now = store.now()
-            return store.released.due(now, owner, agents), store.released.next_wake(now) - now
+            wake_at = store.released.next_wake(now := store.now())
+            wait_s = wake_at - now if wake_at < NEVER else math.inf
+            return store.released.due(now, owner, agents), wait_s
 
         due, wait_s = await self._journal.read(look)
         now = time.monotonic()
@@ -163,7 +182,7 @@ class Resumer:
                 break
             if self._retry_at.get(key, 0) <= now:
                 self._start_pickup(key)
-        return wait_s
+        return min(wait_s, POLL_S) if due else wait_s
 
     async def _sweep(self) -> None:
         """Forget the turns that another runtime has taken over, or that have been deleted."""
@@ -180,8 +199,14 @@ class Resumer:
     def _spawn_adoption(
         self, *, after: asyncio.Task[None] | None, everything: bool
     ) -> asyncio.Task[None]:
+        """Pick up orphans. Those that are released and not yet due count only in `everything`."""
+        commits, me = self._commits, self._journal.owner.id
+
         def look(store: Store) -> tuple[list[TurnRow], list[TurnRow]]:
-            orphans = _orphans(store, everything)
+            awake = store.awake()
+            orphans = _orphans([*awake, *(store.unshared() if everything else ())])
+            are_mine = all(row.owner is not None and row.owner.id == me for row in awake)
+            self._alone_at = commits if are_mine and not orphans else None
             return orphans, _ended_roots(store, orphans)
 
         async def adopt() -> None:
@@ -268,12 +293,8 @@ def _unless_beaten() -> contextlib.suppress:
     return contextlib.suppress(Conflict, NotFound)
 
 
-def _orphans(store: Store, everything: bool) -> list[TurnRow]:
-    """The turns whose owner died before they ended, the oldest first.
-
-    Those that are released and not yet due count only in `everything`.
-    """
-    rows = (*store.awake(), *(store.unshared() if everything else ()))
+def _orphans(rows: list[TurnRow]) -> list[TurnRow]:
+    """The turns whose owner died before they ended, the oldest first."""
     found = {row.key: row for row in rows if row.orphaned and not row.status.ended}
     return [found[key] for key in sorted(found)]
 

@@ -36,11 +36,14 @@ async def share_samples(turns: LiveTurns) -> None:
     owner = turns.services.journal.owner.id
     took_s, changed_at = 0.0, time.monotonic()
     while True:
-        if await _pause(turns, shared, took_s, time.monotonic() - changed_at):
+        if added := await _pause(turns, shared, took_s, time.monotonic() - changed_at):
             changed_at = time.monotonic()
         began = time.monotonic()
         samples = await take(turns)
         took_s = time.monotonic() - began
+        # One empty look is not enough: it may fall between a job's end and its leftover's start.
+        if not (samples or shared or added):
+            await turns.job_added.wait()
         changed = {
             key: samples.get(key, {})
             for key in samples.keys() | shared.keys()
