@@ -13,6 +13,7 @@ from pullcord.core.json_size import MAX_JSON_VALUES, JsonSize
 from pullcord.work.waiting import call_on, resolve
 
 MAX_LINE_BYTES = 16 << 20
+MAX_UNWRITTEN = 1024
 INVALID_REQUEST = -32600
 RequestId = int | str | None
 _VERSION, _ID = (
@@ -61,7 +62,7 @@ class Pipes:
             if isinstance(line, _Refusal):
                 error = {"code": INVALID_REQUEST, "message": f"A message can {line.limit}."}
                 reply = {"jsonrpc": "2.0", "id": line.id, "error": error}
-                await self.write(json.dumps(reply) + "\n")
+                await self.write_soon(json.dumps(reply) + "\n")
             else:
                 yield line
             self._room.release()
@@ -71,6 +72,16 @@ class Pipes:
         self._writes.put((text.encode(errors="replace"), written))
         either: list[asyncio.Future[Any]] = [written, self._closing]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+
+    async def write_soon(self, text: str) -> None:
+        """Like `write`, but wait only if `MAX_UNWRITTEN` lines are queued already.
+
+        It is for the reader of `lines`, which must see the cancels of a client that is not reading.
+        """
+        if self._writes.qsize() < MAX_UNWRITTEN:
+            self._writes.put((text.encode(errors="replace"), self._loop.create_future()))
+        else:
+            await self.write(text)
 
     def _read(self) -> None:
         with contextlib.suppress(OSError):

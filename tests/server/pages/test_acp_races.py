@@ -8,12 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from pullcord.integrations.acp.rpc import MAX_OPEN_REQUESTS
+from pullcord.integrations.pipes import MAX_LINE_BYTES
 from pullcord.testing import Call
 from tests.server.pages.support import process_in
 from tests.server.support import PULLCORD, WAIT_S, Gate, until
 
 AGENT = f"{Path(__file__).parent / 'editor_agent.py'}:agent"
 GO = [{"type": "text", "text": "Go"}]
+UNKNOWN_REQUEST = b'{"jsonrpc": "2.0", "id": 0, "method": "unknown"}\n'
 
 
 def not_json(word):
@@ -140,12 +143,17 @@ async def test_numbers_that_json_lacks_are_shown_as_words(connect, stage):
     assert asked["params"]["toolCall"]["rawInput"] == {"by": "Infinity"}
 
 
-async def test_a_refusal_that_is_not_read_holds_up_no_cancel(connect, stage, tmp_path):
+@pytest.mark.parametrize(
+    "refused",
+    [b"{\n", b"x" * MAX_LINE_BYTES + b"\n", UNKNOWN_REQUEST * (MAX_OPEN_REQUESTS + 5)],
+    ids=["not JSON", "too long", "too many"],
+)
+async def test_a_refusal_that_is_not_read_holds_up_no_cancel(connect, stage, tmp_path, refused):
     client = await connect()
     stage.play(["x" * 2**20, Call("build", {"path": str(tmp_path / "pid")})])
     session = await client.begin()
     process = await process_in(tmp_path / "pid")
-    client.child.stdin.write(b"{\n")
+    client.child.stdin.write(refused)
     client.queue("session/cancel", session)
     client.flush()
     await until(lambda: not process.is_running())

@@ -64,7 +64,7 @@ class Peer:
             try:
                 result = await on_request(id, method, params)
             except Exception as error:
-                await self._refuse(id, _as_rpc_error(error))
+                await self._send(_refusal(id, _as_rpc_error(error)))
             else:
                 await self._send({"id": id, "result": result})
 
@@ -72,12 +72,7 @@ class Peer:
             try:
                 message = _decode(line)
             except RpcError as error:
-                # Waiting for a client that is not reading would hold up its cancels.
-                refusal = self._refuse(id_in(line), error)
-                if len(self._answering) < MAX_OPEN_REQUESTS:
-                    self._begin(refusal)
-                else:
-                    await refusal
+                await self._pipes.write_soon(_encode(_refusal(id_in(line), error)))
                 continue
             method, params = message.get("method"), message.get("params", {})
             if method is None:
@@ -87,7 +82,8 @@ class Peer:
                 self._begin(notified(method, params))
             elif len(self._answering) >= MAX_OPEN_REQUESTS:
                 busy = f"{MAX_OPEN_REQUESTS} requests are open, which is the limit."
-                await self._refuse(message["id"], RpcError(INVALID_REQUEST, busy))
+                refusal = _refusal(message["id"], RpcError(INVALID_REQUEST, busy))
+                await self._pipes.write_soon(_encode(refusal))
             else:
                 self._begin(answer(message["id"], method, params))
 
@@ -119,19 +115,21 @@ class Peer:
         self._answering.add(task)
         task.add_done_callback(self._answering.discard)
 
-    async def _refuse(self, id: RequestId, error: RpcError) -> None:
-        data = {} if error.data is None else {"data": error.data}
-        await self._send({"id": id, "error": {"code": error.code, "message": str(error), **data}})
-
     async def _send(self, message: Json) -> None:
-        await self._pipes.write(_encode({"jsonrpc": "2.0", **message}) + "\n")
+        await self._pipes.write(_encode(message))
+
+
+def _refusal(id: RequestId, error: RpcError) -> Json:
+    data = {} if error.data is None else {"data": error.data}
+    return {"id": id, "error": {"code": error.code, "message": str(error), **data}}
 
 
 def _encode(message: Json) -> str:
+    message = {"jsonrpc": "2.0", **message}
     try:
-        return json.dumps(message, allow_nan=False)
+        return json.dumps(message, allow_nan=False) + "\n"
     except ValueError:  # A call's arguments can hold NaN or an infinity, which JSON lacks.
-        return json.dumps(json.loads(json.dumps(message), parse_constant=str))
+        return json.dumps(json.loads(json.dumps(message), parse_constant=str)) + "\n"
 
 
 def _decode(line: bytes) -> Json:
