@@ -128,8 +128,9 @@ async def test_no_item_begins_once_its_runtime_has_died(executor, pool, tmp_path
     assert (type(error), (tmp_path / "effect").exists()) == (CancelledError, False)
 
 
-async def test_a_stop_that_crosses_the_items_end_leaves_no_folder(
-    executor, pool, work, tmp_path, monkeypatch
+@pytest.mark.parametrize("found_then_removed", [False, True])
+async def test_a_stop_that_crosses_the_items_end_leaves_no_folder_and_no_error(
+    executor, pool, work, tmp_path, monkeypatch, caplog, found_then_removed
 ):
     pool.submit(int).result(PATIENCE_S)
     (folder := tmp_path / "notes").mkdir()
@@ -140,6 +141,8 @@ async def test_a_stop_that_crosses_the_items_end_leaves_no_folder(
     def after_the_end(*args, **options):
         pipe.close()  # Two threads may each carry out the stop.
         over.hold()
+        if found_then_removed:
+            raise FileExistsError
         makedirs(*args, **options)
 
     job, done = then_idle(executor, lambda: futures.append(pool.submit(Path(work.path).read_text)))
@@ -150,3 +153,4 @@ async def test_a_stop_that_crosses_the_items_end_leaves_no_folder(
     job.stop(StopReason.USER)
     await ended(job)
     assert over.is_set() and not list(folder.iterdir())
+    assert "could not be stopped" not in caplog.text

@@ -87,7 +87,9 @@ class RemoteItems(Batch):
         super().stop()
         if not self._has_ended():
             self.scope.touch()
-            os.makedirs(f"{self._prefix}.stop", 0o700, exist_ok=True)
+            # `exist_ok` would still raise if another thread removed the folder in mid-call.
+            with contextlib.suppress(FileExistsError):
+                os.makedirs(f"{self._prefix}.stop", 0o700)
             self.has_ended()  # If it ended meanwhile, nobody else would remove the folder.
 
     def has_ended(self) -> bool:
