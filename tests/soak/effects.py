@@ -6,6 +6,7 @@ The order of the lines is therefore the order in which things really happened.
 
 import asyncio
 import subprocess
+import threading
 import time
 
 TICK_S = 0.01
@@ -45,7 +46,8 @@ def blocks(work: str, seconds: float, manner: str) -> str:
         if manner == "raises":
             raise RuntimeError("on purpose")
         if manner == "stubborn":
-            time.sleep(seconds)
+            with (lock := threading.Lock()):
+                lock.acquire(timeout=seconds)  # A stop would end a `time.sleep`, but not this.
         elif manner == "spawns":
             command = ["sh", "-c", script(trail, tag, seconds, "plain")]
             subprocess.run(command, stdout=subprocess.PIPE, check=True)
