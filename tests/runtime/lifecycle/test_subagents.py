@@ -1,6 +1,6 @@
 import pytest
 
-from pullcord import Agent, Runtime, tool
+from pullcord import Agent, Budget, Runtime, tool
 from pullcord.core import events as ev
 from pullcord.runtime.setup.agent_tool import MAX_DEPTH
 from pullcord.testing import Call, Hold, HttpError, Tokens
@@ -79,6 +79,31 @@ async def test_a_childs_abandoned_work_keeps_the_parent_unconfirmed(script, runt
         return (await turn.cancel()).confirmed
 
     await eventually(confirmed)
+
+
+@pytest.mark.parametrize("by", ["its own id", "its deadline"])
+async def test_a_child_that_is_stopped_alone_and_leaves_work_running_is_abandoned(
+    script, runtime, blocker, by
+):
+    budget = Budget(seconds=1 if by == "its deadline" else None)
+    child = Agent(script(Call("stuck")).model, name="child", tools=[blocker.tool()], budget=budget)
+    outer = Agent(script(DELEGATE, "coped").model, tools=[child])
+    turn = await runtime.start(outer, "go", turn_id="t")
+    await blocker.entered()
+    if by == "its own id":
+        assert not (await runtime.cancel("t.1.sub")).confirmed
+    result = await turn.result()
+    assert (result.output, outcomes(result.calls)) == ("coped", [("child", "abandoned")])
+    assert not (await runtime.cancel("t.1", timeout=0)).confirmed
+    blocker.release()
+
+    async def settled():
+        return [e.outcome for e in await runtime.log("t") if isinstance(e, ev.WorkSettled)]
+
+    assert await eventually(settled) == ["cancelled" if by == "its own id" else "timed_out"]
+    assert (await runtime.cancel("t.1")).confirmed
+    stops = [e for e in await runtime.log("t.1.sub") if isinstance(e, ev.StopRequested)]
+    assert len(stops) == 1
 
 
 async def test_a_stop_of_the_parent_reaches_what_a_finished_child_left(script, runtime, tmp_path):

@@ -146,7 +146,12 @@ class ChildWorker(Subagent):
             self.left = True
             job.finish(Ending(entered=False))
             return
-        if child.driver.state.awaited_work and job.signal.reason is None:
+        state = child.driver.state
+        if state.awaited_work and state.ending and state.ending.reason and not job.signal.reason:
+            # The child alone was stopped. Its call must not count as cancelled while work runs.
+            self._stop = state.stop
+            job.stop(state.ending.reason)
+        if state.awaited_work and job.signal.reason is None:
             self._host.detach(
                 agent.name, _ChildsBackground(self), slots=None, grace_s=job.order.grace_s
             )
