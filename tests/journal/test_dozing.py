@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import queue
 import sqlite3
 import sys
@@ -139,3 +140,22 @@ async def test_renewing_its_lease_is_no_commit_to_tell_of(journal_path, monkeypa
         assert heard.empty()
         await journal.write(new_turn("a", note(1)))
         assert heard.get(timeout=30)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+async def test_a_commit_that_follows_a_fork_is_told_of(pair, dozes):
+    idle, heard, other = pair
+    commits = queue.SimpleQueue()
+    idle.watch_commits(lambda: commits.put("written"))
+    assert commits.get(timeout=30)
+    for seq in range(2, 8):
+        assert dozes.wait(30)
+        while not commits.empty():
+            commits.get()
+        if not (child := os.fork()):  # It closes the connection, and the next counts afresh.
+            os._exit(0)
+        os.waitpid(child, 0)
+        await other.write(append(seq))
+        idle.wake()
+        assert heard.get(timeout=30) == seq
+        assert commits.get(timeout=30)

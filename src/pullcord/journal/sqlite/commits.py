@@ -16,7 +16,7 @@ class Commits:
 
     def __init__(self) -> None:
         self.listener: Callable[[], object] | None = None
-        self._seen: tuple[int, int] | None = None
+        self._seen: tuple[sqlite3.Connection, int, int] | None = None
         self._look_at = 0.0
         self._quiet_changes = 0
 
@@ -32,9 +32,10 @@ class Commits:
 
     def look(self, db: sqlite3.Connection, now: float) -> None:
         self._look_at = now + POLL_S * 0.9
-        # The first counts other connections' writes, and the second this one's.
+        # The version counts other connections' writes, and the changes this one's. A new
+        # connection counts both afresh, so it cannot tell that nobody wrote before it opened.
         [(version,)] = db.execute("PRAGMA data_version")
-        seen = version, db.total_changes - self._quiet_changes
+        seen = db, version, db.total_changes - self._quiet_changes
         if seen != self._seen and (listener := self.listener):
             self._seen = seen
             listener()
