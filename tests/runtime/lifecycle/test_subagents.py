@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from pullcord import Agent, Budget, Runtime, tool
@@ -6,6 +8,7 @@ from pullcord.runtime.setup.agent_tool import MAX_DEPTH
 from pullcord.testing import Call, Hold, HttpError, Tokens
 from pullcord.tools import shell
 from tests.runtime.support import WAITERS, add, eventually, first, outcomes
+from tests.work.support import AMPLE_S
 
 DELEGATE = Call("child", {"prompt": "the task"})
 
@@ -104,6 +107,35 @@ async def test_a_child_that_is_stopped_alone_and_leaves_work_running_is_abandone
     assert (await runtime.cancel("t.1")).confirmed
     stops = [e for e in await runtime.log("t.1.sub") if isinstance(e, ev.StopRequested)]
     assert len(stops) == 1
+
+
+async def test_the_call_of_a_child_that_is_stopped_alone_gets_no_second_grace(
+    script, runtime, blocker
+):
+    child = Agent(script(Call("stuck")).model, name="child", tools=[blocker.tool(grace=3600)])
+    outer = Agent(script(DELEGATE, "coped").model, tools=[child])
+    turn = await runtime.start(outer, "go", turn_id="t")
+    await blocker.entered()
+    await runtime.cancel("t.1.sub", grace=False)
+    result = await asyncio.wait_for(turn.result(), AMPLE_S / 2)
+    assert outcomes(result.calls) == [("child", "abandoned")]
+
+
+async def test_a_child_that_is_stopped_gently_gets_no_stop_from_its_parent(
+    script, runtime, blocker
+):
+    inner = script(Call("stuck"), [Hold(), Call("stuck")])
+    child = Agent(inner.model, name="child", tools=[blocker.tool()])
+    outer = Agent(script(DELEGATE, "coped").model, tools=[child])
+    turn = await runtime.start(outer, "go", turn_id="t")
+    await blocker.entered()
+    await runtime.cancel("t.1.sub.1")
+    await inner.holding(1)
+    await runtime.cancel("t.1.sub", after_step=True, timeout=0)
+    inner.release()
+    assert outcomes((await turn.result()).calls) == [("child", "abandoned")]
+    stops = [e for e in await runtime.log("t.1.sub") if isinstance(e, ev.StopRequested)]
+    assert [stop.reason for stop in stops] == ["user", "user"]
 
 
 async def test_a_stop_of_the_parent_reaches_what_a_finished_child_left(script, runtime, tmp_path):

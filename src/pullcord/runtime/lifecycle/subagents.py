@@ -147,10 +147,12 @@ class ChildWorker(Subagent):
             job.finish(Ending(entered=False))
             return
         state = child.driver.state
-        if state.awaited_work and state.ending and state.ending.reason and not job.signal.reason:
+        reason = state.ending.reason if state.ending else None
+        if state.awaited_work and state.stop and reason and not job.signal.reason:
             # The child alone was stopped. Its call must not count as cancelled while work runs.
-            self._stop = state.stop
-            job.stop(state.ending.reason)
+            # That work has had its grace, so this stop allows none and is not passed down.
+            self._stop = dataclasses.replace(state.stop, urgency=Urgency.NO_GRACE)
+            job.stop(reason, grace=False)
         if state.awaited_work and job.signal.reason is None:
             self._host.detach(
                 agent.name, _ChildsBackground(self), slots=None, grace_s=job.order.grace_s
