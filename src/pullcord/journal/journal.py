@@ -171,7 +171,8 @@ class Journal(ABC):
         """Call `listener`, on a thread of the journal, soon after any process has written.
 
         There is one such listener, which None removes. A `shared` journal never calls it, and
-        the renewals of this journal's lease do not count.
+        the renewals of this journal's lease do not count. One call may stand for many writes, but
+        none may be missed, because a resumer with nothing to do stops polling.
         """
 
     @abstractmethod

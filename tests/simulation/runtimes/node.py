@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import math
 import sqlite3
 from collections import deque
 from types import SimpleNamespace
@@ -11,6 +12,8 @@ from types import SimpleNamespace
 from pullcord.core.errors import JournalError
 from pullcord.journal import Journal, Store, Unreachable
 from pullcord.journal.lease import Lease
+from pullcord.journal.sqlite import commits
+from pullcord.journal.sqlite.journal import DOZE_S
 from pullcord.journal.tables import schema
 from pullcord.journal.tables.owners import Owner
 from pullcord.journal.watchers import Watchers
@@ -94,7 +97,7 @@ class SteppedJournal(Journal):
         self.shared = self._world.networked
         self.lease = Lease(LEASE_S) if self.shared else None
         self.writes, self.reads, self.holds_lease = deque(), deque(), False
-        self.has_news, self.on_commit = False, None
+        self.has_news, self.on_commit, self.tell_at = False, None, math.inf
         self._finished = running_future()
 
     async def open(self):
@@ -127,6 +130,15 @@ class SteppedJournal(Journal):
 
     def watch_commits(self, listener):
         self.on_commit = None if self.shared else listener
+
+    def note_commit(self):
+        """As on SQLite, the listener may hear late, and once for many commits, but it does hear."""
+        delay_s = self._world.rng.choice([0, commits.POLL_S, DOZE_S, DOZE_S, DOZE_S])
+        self.tell_at = min(self.tell_at, self._world.now + delay_s)
+
+    def tell_of_commits(self):
+        self.tell_at = math.inf
+        self.on_commit()
 
     def watch_added(self):
         self.has_news = True
@@ -215,6 +227,8 @@ class Node:
             moves.append(journal.answer_read)
         if journal.has_news:
             moves.append(journal.poll)
+        if journal.on_commit and journal.tell_at <= now:
+            moves.append(journal.tell_of_commits)
 
     def keep_lease_until(self, time):
         """Stand in for the renewals that happen while the clock jumps."""

@@ -5,6 +5,7 @@ import pytest
 from pullcord.runtime.execution.checks import CallChecker
 from pullcord.runtime.execution.run import TurnRun
 from pullcord.runtime.lifecycle import closing, keeping
+from pullcord.runtime.lifecycle.resumer import Resumer
 from pullcord.runtime.log import conversations, outside_writes
 from pullcord.turn.state import TurnState
 from pullcord.work.clock import Clock
@@ -71,6 +72,12 @@ BUGS = {
         outside_writes.attend_released,
         "if kept or not plan.state.idle:",
         "if kept or (is_root and not plan.state.idle):",
+        "progress",
+    ),
+    "a commit does not wake a resting resumer": (
+        Resumer._keep_looking,
+        "self._commits += 1\n        poke()",
+        "self._commits += 1",
         "progress",
     ),
     "a turn with a sub-agent is never released": (

@@ -19,6 +19,7 @@ from pullcord.journal import Store, lease
 from pullcord.runtime.api import runtime as runtime_module
 from pullcord.runtime.hosting import hosting
 from pullcord.runtime.hosting.claims import Claims
+from pullcord.runtime.lifecycle import resumer
 from pullcord.work import off_loop
 from pullcord.work.jobs import executor, job
 from pullcord.work.workers import steps
@@ -26,7 +27,7 @@ from tests.simulation import world as one_turn
 from tests.simulation.checker import of, require
 from tests.simulation.runtimes import rules
 from tests.simulation.runtimes.agents import SUBAGENTS, Models, front_agent
-from tests.simulation.runtimes.node import Node, empty_database
+from tests.simulation.runtimes.node import FOR_EVER_S, Node, empty_database
 from tests.simulation.runtimes.people import People
 from tests.simulation.runtimes.tickets import Tickets
 from tests.simulation.world import situation
@@ -67,6 +68,8 @@ class World:
         self._people_leave = self._approval_timeout_s and rng.random() < 0.2
         self._steps_of_work = rng.choice([1, 1, 2])
         self._subagent_weight = rng.choice([0, 1, 4])
+        # A sweep also finds a turn whose wake-up was lost, so most seeds must do without one.
+        self._sweep_every_s = rng.choice([resumer.SWEEP_EVERY_S, *[FOR_EVER_S] * 3])
 
     def run(self):
         with self._in_charge():
@@ -108,6 +111,7 @@ class World:
             # Set at the world's time, the process's one patrol might be due long after the test.
             (steps, "_start_patrol", lambda: None),
             (executor, "reserves", nothing),
+            (resumer, "SWEEP_EVERY_S", self._sweep_every_s),
             (runtime_module, "journal_at", lambda *_, **__: self.nodes[-1].journal),
             (runtime_module, "ModelClient", Models),
             (logging.getLogger("pullcord"), "handlers", [handler]),
@@ -156,8 +160,7 @@ class World:
             self.events += events
             self.logs.setdefault(key, []).extend(events)
         for node in self.nodes:
-            if node.journal.on_commit and self.rng.random() < 0.2:
-                node.journal.on_commit()
+            node.journal.note_commit()
         if appended:
             for node in self.nodes:
                 node.journal.has_news |= any(node.journal.watchers.mark(k) for k, _ in appended)
