@@ -138,6 +138,27 @@ async def test_a_child_that_is_stopped_gently_gets_no_stop_from_its_parent(
     assert [stop.reason for stop in stops] == ["user", "user"]
 
 
+@pytest.mark.parametrize(("last", "outcome"), [("done", "completed"), (HttpError(401), "failed")])
+async def test_what_an_unstopped_child_abandoned_keeps_its_parent_unconfirmed(
+    script, runtime, blocker, last, outcome
+):
+    child = Agent(script(Call("stuck"), last).model, name="child", tools=[blocker.tool()])
+    outer = Agent(script(DELEGATE, "coped").model, tools=[child])
+    turn = await runtime.start(outer, "go", turn_id="t")
+    await blocker.entered()
+    await runtime.cancel("t.1.sub.1")
+    assert outcomes((await turn.result()).calls) == [("child", outcome)]
+    assert "child (background)" in [work.name for work in await runtime.work()]
+    assert not (await turn.cancel()).confirmed
+    assert not (await runtime.cancel("t.1")).confirmed
+    blocker.release()
+
+    async def confirmed():
+        return (await turn.cancel()).confirmed
+
+    await eventually(confirmed)
+
+
 async def test_a_stop_of_the_parent_reaches_what_a_finished_child_left(script, runtime, tmp_path):
     inner = script(Call("shell", {"command": "sleep 600", "background": True}), "started")
     child = Agent(

@@ -9,6 +9,7 @@ import re
 from collections import Counter, defaultdict
 
 from pullcord.core import events as ev
+from pullcord.core import ids
 from pullcord.core.errors import JournalError, UsageError
 from pullcord.core.messages import UserMessage
 from pullcord.journal import Store
@@ -121,7 +122,7 @@ def _check_outcomes(world, runs):
         elif end.outcome == "unknown":
             lost.add(id)
         elif end.outcome != "abandoned":
-            live = _running(world, id, end.at)
+            live = _running(world, id, _accounted_until(world, end))
             if end.outcome == "completed":
                 # A sub-agent may answer after losing sight of a call. No receipt confirms that.
                 live = [work for work in live if work.id not in lost]
@@ -129,6 +130,16 @@ def _check_outcomes(world, runs):
             if id in runs:
                 seen = [(work.text, work.cut_short) for work in runs[id]]
                 require((end.text, end.outcome != "completed") in seen, "outcomes_are_true", end)
+
+
+def _accounted_until(world, end):
+    """When a call's work is said to be over. A sub-agent that was not stopped may leave some."""
+    background = ids.detached_id(end.call_id)
+    listed = [e.at for e in of(ev.WorkDetached, world.events) if e.work_id == background]
+    if end.outcome not in ("completed", "failed") or not listed or listed[0] > end.at:
+        return end.at
+    settled = [e for e in of(ev.WorkSettled, world.events) if e.work_id == background]
+    return min((e.at for e in settled if _seen_to_end(e)), default=math.inf)
 
 
 def _running(world, id, since, until=math.inf):
