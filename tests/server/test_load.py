@@ -82,8 +82,7 @@ async def test_500_streams_half_of_them_dropped_leave_nothing_behind(runtime, tm
                 reader, writer = clients[number]
                 assert b'"finish_reason":"stop"' in await reader.read()
                 writer.close()
-            # The one task that stays is the runtime's sampler, which its first turn starts.
-            await until(lambda: len(asyncio.all_tasks() - tasks) == 1 and not sockets_to(port))
+            await until(lambda: asyncio.all_tasks() <= tasks and not sockets_to(port))
             assert await runtime.work() == [] == shells()
             services = lifecycle_of(runtime).services
             assert not (
