@@ -10,7 +10,7 @@ from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from pullcord.core.errors import UsageError
 from pullcord.server.app import App, lifecycle_of
@@ -19,6 +19,7 @@ from pullcord.server.http.guard import HEADERS_TIMEOUT_S
 from pullcord.server.http.replies import STALL_S
 
 _BACKLOG = 4096
+_MAX_HEADER_BYTES = 64 * 2**10
 _WANTED_FILES = 65536
 _LAST_REPLIES_S = 3
 _SMALL_READ_BYTES, _LARGE_READ_BYTES = 2**12, 2**18
@@ -57,6 +58,7 @@ def config_for(app: ASGIApp, **more: Any) -> uvicorn.Config:
         app,
         interface="asgi3",
         http=_Connection,
+        h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
         ws="none",
         log_config=None,
         access_log=False,
@@ -67,16 +69,17 @@ def config_for(app: ASGIApp, **more: Any) -> uvicorn.Config:
     )
 
 
-class _Connection(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
+class _Connection(H11Protocol):
     """Closes a connection that is too long without a request, and owns the timer for that.
 
     uvicorn's own timer starts only after a response, and any byte cancels it. This one also ends
-    the trickling of a body that has already been refused.
+    the trickling of a body that has already been refused. It parses with h11, because httptools,
+    which uvicorn prefers if it is installed, takes headers of any size.
     """
 
     _headers_due: asyncio.TimerHandle
 
-    def connection_made(self, transport: asyncio.Transport) -> None:
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._expect_headers()
         self._size_reads()

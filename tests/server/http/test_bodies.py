@@ -149,6 +149,15 @@ async def test_a_connection_that_brings_no_request_is_closed(server, stage, monk
         assert (await slow).json()["output"] == "Late."
 
 
+@pytest.mark.parametrize("more", [b"a" * 1000, b"a" * 995 + b"\r\nx: "], ids=["one", "many"])
+async def test_headers_have_a_size_limit(server, more):
+    start = b"GET /health HTTP/1.1\r\nhost: localhost\r\nx: "
+    async with sending(server, start + more * 64 + b"\r\n\r\n") as (reader, _):
+        assert b" 200 " in await reader.readline()
+    async with sending(server, start + more * 66) as (reader, _):
+        assert b" 400 " in await reader.readline()
+
+
 async def test_a_small_body_of_very_many_values_is_refused(http):
     body = {"model": "helper", "messages": [[1] * (MAX_JSON_VALUES // 2)] * 2}
     reply = await http.post("/v1/chat/completions", json=body)
