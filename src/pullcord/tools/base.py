@@ -184,6 +184,8 @@ class ToolSource(ABC):
     name: str
     fingerprint: str
     grace_s: float
+    why_missing: str | None = None
+    """Set by `open`, to a sentence, if the turn is to begin without this source's tools."""
 
     def for_turn(self, principal: str) -> "ToolSource":
         """The source as one turn of `principal` is to see it. That turn opens what this returns."""

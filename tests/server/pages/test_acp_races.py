@@ -4,13 +4,16 @@ import asyncio
 import itertools
 import json
 import os
+import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from pullcord.integrations.acp.rpc import MAX_OPEN_REQUESTS
 from pullcord.integrations.pipes import MAX_LINE_BYTES
 from pullcord.testing import Call
+from pullcord.tools.mcp.session import MAX_RESTARTS
 from tests.server.pages.support import process_in
 from tests.server.support import PULLCORD, WAIT_S, Gate, until
 
@@ -157,3 +160,51 @@ async def test_a_refusal_that_is_not_read_holds_up_no_cancel(connect, stage, tmp
     client.queue("session/cancel", session)
     client.flush()
     await until(lambda: not process.is_running())
+
+
+async def prompt_with(client, servers, session=None):
+    session = session or (await client.request("session/new", mcpServers=servers))["sessionId"]
+    assert (await client.request("session/prompt", session, prompt=GO))["stopReason"] == "end_turn"
+    return session
+
+
+async def test_a_server_ends_with_the_last_session_that_has_it(connect, stage):
+    client = await connect()
+    script = str(Path(__file__).parent / "editor_mcp.py")
+    how = {"command": sys.executable, "args": [script], "env": [{"name": "WHO", "value": "ide"}]}
+    old, new = [{"name": "old", **how}], [{"name": "new", **how}]
+
+    def running():
+        family = psutil.Process(client.child.pid).children(recursive=True)
+        return [each for each in family if each.cmdline()[1:] == [script]]
+
+    async def answered(servers, session=None):
+        stage.play("Done.")
+        return await prompt_with(client, servers, session)
+
+    first, second = await answered(old), await answered(old)
+    (shared,) = running()
+    await client.request("session/resume", first, mcpServers=new)
+    await answered(new, first)
+    assert len(running()) == 2
+    await client.request("session/close", first)
+    assert running() == [shared]
+    await client.request("session/close", second)
+    assert running() == []
+
+    for _ in range(MAX_RESTARTS + 2):  # None of these counts as a restart after a failure.
+        session = await answered(old)
+        assert len(running()) == 1
+        await client.request("session/close", session)
+    assert "[Pullcord]" not in str(client.seen)
+
+
+async def test_a_server_that_cannot_start_is_named_in_the_reply(connect, stage):
+    client = await connect()
+    stage.play("Done.")
+    await prompt_with(client, [{"name": "ide", "command": "no-such-program"}])
+    updates = [m["params"]["update"] for m in client.seen if m.get("method") == "session/update"]
+    notice, *reply = (update["content"]["text"] for update in updates)
+    assert "'ide' did not start" in notice
+    assert "no-such-program" in notice
+    assert "".join(reply) == "Done."

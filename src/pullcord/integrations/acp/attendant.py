@@ -73,6 +73,8 @@ class Attendant:
         """Show the turn to its end, and return the response to its prompt."""
         if (turn := await self._open(opening)) is None:
             return {"stopReason": "cancelled"}
+        for why in hosting.missing_tools(turn):
+            await self.say(updates.notice(f"{why} This turn begins without its tools."))
         async for event in turn.events(self.updates.seq):
             async with self._screen.lock:
                 if isinstance(event, ev.TurnCreated):

@@ -21,6 +21,8 @@ from pullcord.integrations.acp.session import Equipped, Session
 from pullcord.integrations.pipes import INVALID_REQUEST, Pipes, RequestId
 from pullcord.runtime.api.agent import with_source
 from pullcord.runtime.api.runtime import Runtime
+from pullcord.runtime.hosting import hosting
+from pullcord.tools.mcp.manager import SessionManager
 from pullcord.work.off_loop import off_loop
 
 PROTOCOL_VERSION = 1
@@ -66,6 +68,7 @@ class _Methods:
     def __init__(self, client: Client, equip: Equip) -> None:
         self._client, self._equip, self._initialized = client, equip, False
         self.sessions: dict[str, Session] = {}
+        self._closing: set[Session] = set()
         self._prompts: dict[RequestId, str] = {}
         """The session's id, for each open prompt."""
         self._queues = WeakValueDictionary[str, asyncio.Lock]()
@@ -95,9 +98,7 @@ class _Methods:
             case "session/close":
                 self._stop_now(name := _name_in(given))
                 async with self._in_order(name):
-                    session = self._session(name)
-                    del self.sessions[name]
-                    return await session.close()
+                    return await self._close(self._session(name))
         raise RpcError(UNKNOWN_METHOD, f"There is no method {method!r:.80}.")
 
     async def on_notification(self, method: str, given: Any) -> None:
@@ -138,7 +139,7 @@ class _Methods:
         agent = equipped.agent
         for server in servers:
             agent = with_source(agent, server)
-        return Equipped(agent, equipped.metadata)
+        return Equipped(agent, equipped.metadata, frozenset(each.endpoint for each in servers))
 
     async def _load(self, given: Any, *, replay: bool) -> None:
         name = ids.check_name("A session's id", _name_in(given))
@@ -146,6 +147,7 @@ class _Methods:
         known = self.sessions.get(name)
         session = known or self._keep(Session(self._client, name, equipped))
         before, session.equipped = session.equipped, equipped
+        session.servers |= equipped.servers
         try:
             await session.load(replay=replay, must_exist=known is None)
         except Exception:
@@ -153,6 +155,18 @@ class _Methods:
             if known is None:
                 self.sessions.pop(name, None)
             raise
+
+    async def _close(self, session: Session) -> Json:
+        """Close a session, and end the MCP servers that no open session has."""
+        del self.sessions[session.id]
+        self._closing.add(session)
+        try:
+            return await session.close()
+        finally:
+            self._closing.remove(session)
+            others = (each.servers for each in (*self.sessions.values(), *self._closing))
+            manager = hosting.executor_of(self._client.runtime).resource(SessionManager)
+            await manager.disconnect(session.servers.difference(*others))
 
     def _keep(self, session: Session) -> Session:
         if len(self.sessions) >= MAX_SESSIONS:

@@ -20,6 +20,7 @@ from pullcord.runtime.api.agent import Agent
 from pullcord.runtime.control import branching
 from pullcord.runtime.control.turn import Turn
 from pullcord.runtime.hosting import hosting
+from pullcord.tools.mcp.endpoint import Endpoint
 
 FOLDER = "folder"
 _HANDOVER_S, _HANDOVER_CHECK_S = 2.0, 0.05
@@ -32,6 +33,8 @@ class Equipped:
 
     agent: Agent[Any]
     metadata: dict[str, Any]
+    servers: frozenset[Endpoint] = frozenset()
+    """The agent's MCP servers that the client named."""
 
 
 class Session:
@@ -39,6 +42,8 @@ class Session:
 
     def __init__(self, client: Client, id: str, equipped: Equipped) -> None:
         self._client, self.id, self.equipped = client, id, equipped
+        self.servers = set(equipped.servers)
+        """The client's MCP servers from every load, since a turn keeps those that it began with."""
         self._screen = Screen(client.peer, id)
         self._attendant: Attendant | None = None
         self._attending: asyncio.Task[Json] | None = None

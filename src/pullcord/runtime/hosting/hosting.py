@@ -33,6 +33,7 @@ from pullcord.runtime.lifecycle.opening import AgentCheck, NewTurn
 from pullcord.runtime.setup.definition import definition_of
 from pullcord.tools.results import ToolError
 from pullcord.turn.machine import RUNTIME
+from pullcord.work.jobs.executor import Executor
 from pullcord.work.jobs.stats import ToolStats
 from pullcord.work.off_loop import off_loop
 from pullcord.work.workers.functions import is_async
@@ -149,7 +150,7 @@ def observe(runtime: Runtime, observer: Observer) -> Callable[[], None]:
 def load(runtime: Runtime) -> tuple[list[Status], dict[str, ToolStats]]:
     """The status of each turn that this runtime drives, and each tool's use of its slots."""
     turns = lifecycle_of(runtime).turns
-    return [run.driver.state.status for run in turns.runs.values()], turns.services.executor.stats()
+    return [run.driver.state.status for run in turns.runs.values()], executor_of(runtime).stats()
 
 
 def is_closed(runtime: Runtime) -> bool:
@@ -158,6 +159,17 @@ def is_closed(runtime: Runtime) -> bool:
 
 def runs_here(runtime: Runtime, principal: str, turn_id: str) -> bool:
     return (principal, turn_id) in lifecycle_of(runtime).turns.runs
+
+
+def missing_tools(turn: Turn[Any]) -> list[str]:
+    """A sentence on each source of tools that a turn, which runs here, had to begin without."""
+    run = handle_of(turn).run
+    sources = run.info.agent.sources if run else ()
+    return [source.why_missing for source in sources if source.why_missing]
+
+
+def executor_of(runtime: Runtime) -> Executor:
+    return lifecycle_of(runtime).turns.services.executor
 
 
 def released(turn: Turn[Any]) -> asyncio.Future[None]:

@@ -120,10 +120,16 @@ class Connection:
         elif not self.retired:
             self._probe = asyncio.create_task(self._run_probe(), context=contextvars.Context())
 
-    async def close(self) -> None:
-        self._gracefully = self._started.is_set() and not self.retired
-        self._end_reason = self.end_reason or "was closed with the runtime"
+    def retire(self, reason: str) -> None:
+        """Take no new calls, and close after the last. A start that is under way is given up."""
+        if not self.retired:
+            self._gracefully, self._end_reason = self._started.is_set(), reason
+        if not self._started.is_set():
+            self._scope.cancel()
         self._close_if_drained()
+
+    async def close(self) -> None:
+        self.retire("was closed with the runtime")
         # The calls have been stopped. This is for their cancels to get out.
         self._scope.deadline = anyio.current_time() + (_FLUSH_S if self._gracefully else 0)
         await asyncio.wait([self.task])

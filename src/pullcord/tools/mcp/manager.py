@@ -6,7 +6,7 @@ import contextvars
 import dataclasses
 import importlib.util
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -64,6 +64,25 @@ class SessionManager:
         return self.listing(endpoint) or await self.run(
             lambda: self.session(endpoint, executor).listed(wait_s)
         )
+
+    async def disconnect(self, endpoints: Collection[Endpoint]) -> None:
+        """End these servers, under every login, and wait as long for that as `close` would.
+
+        A call in flight is left to finish first. A cancel ends only the wait.
+        """
+
+        async def disconnect() -> None:
+            sessions = [
+                session
+                for endpoint, session in self._sessions.items()
+                if dataclasses.replace(endpoint, principal=None) in endpoints
+            ]
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._close_timeout_s()):
+                    await asyncio.gather(*(session.disconnect() for session in sessions))
+
+        if endpoints and self._loop is not None:
+            await self.run(disconnect)
 
     async def run(self, work: Callable[[], Awaitable[_T]]) -> _T:
         """Do `work` on the sessions' loop. A cancel is passed on, and does not wait for it."""

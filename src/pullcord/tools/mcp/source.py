@@ -4,6 +4,7 @@ import logging
 
 from pullcord.core.errors import PullcordError, UsageError
 from pullcord.tools.base import Tool, ToolSource
+from pullcord.tools.mcp.listing import Listing
 from pullcord.tools.mcp.manager import SessionManager
 from pullcord.tools.mcp.offer import Offer
 from pullcord.work.jobs.executor import Executor
@@ -30,18 +31,24 @@ class TurnSource(ToolSource):
         manager = executor.resource(SessionManager)
         try:
             self._endpoint = await manager.endpoint_for(self._endpoint, self._principal)
-            self._offer.check(await manager.open(self._endpoint, executor, self._wait_s))
+            self._offer.check(listing := await manager.open(self._endpoint, executor, self._wait_s))
         except PullcordError as error:
             if self._wait_s is None or isinstance(error, UsageError):
                 raise
             logger.warning("%s A turn of %r begins without its tools.", error, self._principal)
+            self.why_missing = str(error)
+        else:
+            self._take(listing)  # A disconnect may drop it before `tools` is called.
 
     def tools(self, executor: Executor) -> list[Tool]:
-        listing = executor.resource(SessionManager).listing(self._endpoint)
-        if listing is not None and (tools := self._offer.tools(listing)) is not self._latest:
-            self._latest = tools
-            self._had |= {tool.name: tool for tool in tools}
+        if (listing := executor.resource(SessionManager).listing(self._endpoint)) is not None:
+            self._take(listing)
         return self._latest
 
     def withdrawn(self, name: str) -> Tool | None:
         return self._had.get(name)
+
+    def _take(self, listing: Listing) -> None:
+        if (tools := self._offer.tools(listing)) is not self._latest:
+            self._latest = tools
+            self._had |= {tool.name: tool for tool in tools}
