@@ -26,3 +26,22 @@ async def test_a_request_that_is_too_large_is_answered_by_its_id(monkeypatch, pa
             reply = json.loads(await asyncio.wait_for(asyncio.to_thread(replies.readline), 30))
             sent.close()
     assert (reply["id"], reply["error"]["code"]) == (7, -32600) and why in reply["error"]["message"]
+
+
+async def test_only_short_lines_pile_up_for_a_client_that_is_not_reading():
+    (incoming, sent), (replies, outgoing) = pipe(), pipe()
+    short, long, over = "x" * 999 + "\n", "y" * 5000 + "\n", asyncio.Event()
+    with incoming, replies, outgoing, sent:
+        served = pipes.Pipes(incoming, outgoing, over)
+        for _ in range(500):  # Far more than a pipe holds.
+            await served.write_soon(short)
+        writing = asyncio.ensure_future(served.write_soon(long))
+        await asyncio.sleep(0)
+        waited = not writing.done()
+        unread = len(short) * 500 + len(long)
+        while unread:
+            unread -= len(await asyncio.to_thread(replies.read, unread))
+        await writing
+        sent.close()
+        await over.wait()
+    assert waited

@@ -14,6 +14,7 @@ from pullcord.work.waiting import call_on, resolve
 
 MAX_LINE_BYTES = 16 << 20
 MAX_UNWRITTEN = 1024
+SHORT_LINE_CHARS = 4096
 INVALID_REQUEST = -32600
 RequestId = int | str | None
 _VERSION, _ID = (
@@ -74,11 +75,11 @@ class Pipes:
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
 
     async def write_soon(self, text: str) -> None:
-        """Like `write`, but wait only if `MAX_UNWRITTEN` lines are queued already.
+        """Like `write`, but wait only for a long line, or if `MAX_UNWRITTEN` are queued already.
 
         It is for the reader of `lines`, which must see the cancels of a client that is not reading.
         """
-        if self._writes.qsize() < MAX_UNWRITTEN:
+        if len(text) <= SHORT_LINE_CHARS and self._writes.qsize() < MAX_UNWRITTEN:
             self._writes.put((text.encode(errors="replace"), self._loop.create_future()))
         else:
             await self.write(text)
