@@ -245,7 +245,8 @@ def _apply_if_busy(store: Store, new: NewTurn) -> list[TurnRow]:
     if ahead and new.if_busy == "refuse":
         raise Busy(
             f"The conversation {new.conversation!r} is busy with {ahead[0].id}; wait for it "
-            "or cancel it. Or pass if_busy (--if-busy) 'queue' or 'supersede'."
+            "or cancel it. The library, the native route and `pullcord run` can also queue or "
+            "supersede, with if_busy (--if-busy)."
         )
     if new.if_busy == "supersede":
         stop = ev.StopRequested(reason=StopReason.SUPERSEDED, requester=new.principal)
