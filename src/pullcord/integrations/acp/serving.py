@@ -52,7 +52,7 @@ async def serve(
     """
     peer = Peer(Pipes(*streams, over))
     client = Client(peer=peer, runtime=runtime, principal=principal, approves_all=approves_all)
-    methods = _Methods(client, equip)
+    methods = _Methods(client, equip, over)
     try:
         await peer.listen(methods.on_request, methods.on_notification)
     finally:
@@ -65,8 +65,9 @@ async def serve(
 class _Methods:
     """Owns the client's open sessions, on the runtime's loop."""
 
-    def __init__(self, client: Client, equip: Equip) -> None:
-        self._client, self._equip, self._initialized = client, equip, False
+    def __init__(self, client: Client, equip: Equip, over: asyncio.Event) -> None:
+        self._client, self._equip, self._over = client, equip, over
+        self._initialized = False
         self.sessions: dict[str, Session] = {}
         self._closing: set[Session] = set()
         self._prompts: dict[RequestId, str] = {}
@@ -154,19 +155,24 @@ class _Methods:
             session.equipped = before
             if known is None:
                 self.sessions.pop(name, None)
+                await self._end_servers(session)
             raise
 
     async def _close(self, session: Session) -> Json:
-        """Close a session, and end the MCP servers that no open session has."""
         del self.sessions[session.id]
         self._closing.add(session)
         try:
             return await session.close()
         finally:
             self._closing.remove(session)
+            await self._end_servers(session)
+
+    async def _end_servers(self, gone: Session) -> None:
+        """End the MCP servers that no other session has."""
+        if not self._over.is_set():  # Closing the runtime ends them all at once.
             others = (each.servers for each in (*self.sessions.values(), *self._closing))
             manager = hosting.executor_of(self._client.runtime).resource(SessionManager)
-            await manager.disconnect(session.servers.difference(*others))
+            await manager.disconnect(gone.servers.difference(*others))
 
     def _keep(self, session: Session) -> Session:
         if len(self.sessions) >= MAX_SESSIONS:

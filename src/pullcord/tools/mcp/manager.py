@@ -77,9 +77,9 @@ class SessionManager:
                 for endpoint, session in self._sessions.items()
                 if dataclasses.replace(endpoint, principal=None) in endpoints
             ]
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._close_timeout_s()):
-                    await asyncio.gather(*(session.disconnect() for session in sessions))
+            # Before any await, or an open that came later could join what is about to end.
+            if ending := [task for session in sessions for task in session.disconnect()]:
+                await asyncio.wait(ending, timeout=self._close_timeout_s())
 
         if endpoints and self._loop is not None:
             await self.run(disconnect)

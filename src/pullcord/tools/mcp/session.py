@@ -102,14 +102,16 @@ class Session:
             if not connection.retired:
                 return connection
 
-    async def disconnect(self) -> None:
-        """End each connection after its last call. Whoever needs the server next starts afresh."""
+    def disconnect(self) -> list[asyncio.Task[None]]:
+        """End each connection after its last call, and return their tasks.
+
+        Whoever needs the server next starts it afresh.
+        """
         self._current, self.listing, self._is_slow = None, None, False
         self._starts.clear()
         for connection in self._open:
             connection.retire("was no longer needed")
-        if self._open:
-            await asyncio.wait([connection.task for connection in self._open])
+        return [connection.task for connection in self._open]
 
     async def close(self) -> None:
         self._closed = True
