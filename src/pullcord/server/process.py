@@ -20,6 +20,7 @@ from pullcord.server.http.replies import STALL_S
 
 _BACKLOG = 4096
 _MAX_HEADER_BYTES = 64 * 2**10
+_HEADERS_TOO_LARGE = 431
 _WANTED_FILES = 65536
 _LAST_REPLIES_S = 3
 _SMALL_READ_BYTES, _LARGE_READ_BYTES = 2**12, 2**18
@@ -97,6 +98,12 @@ class _Connection(H11Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._headers_due.cancel()
         super().connection_lost(error)
+
+    def send_400_response(self, msg: str) -> None:
+        # uvicorn calls this while it handles h11's error, and has one message for every cause.
+        if getattr(sys.exception(), "error_status_hint", None) == _HEADERS_TOO_LARGE:
+            msg = f"A request's URL and headers can have {_MAX_HEADER_BYTES >> 10} KiB together."
+        super().send_400_response(msg)
 
     def _size_reads(self) -> None:
         """A large read of a body in tiny chunks would hold the loop for most of a second."""

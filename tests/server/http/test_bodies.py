@@ -156,6 +156,7 @@ async def test_headers_have_a_size_limit(server, more):
         assert b" 200 " in await reader.readline()
     async with sending(server, start + more * 66) as (reader, _):
         assert b" 400 " in await reader.readline()
+        await reader.readuntil(b"headers can have 64 KiB")
 
 
 async def test_a_small_body_of_very_many_values_is_refused(http):
