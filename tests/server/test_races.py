@@ -115,6 +115,28 @@ async def test_a_suspended_turn_is_let_go_once_its_abandoned_call_ends(
     assert (turn["status"], outcomes(turn), gate.runs) == (status, ["completed"], 1)
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("status", ["completed", "cancelled"])
+async def test_a_suspended_turn_is_let_go_once_its_sub_agents_abandoned_call_ends(
+    stage, runtime, tmp_path, monkeypatch, status, depth
+):
+    monkeypatch.setattr(resumer, "ORPHANS_EVERY_S", 0.02)
+    gate, agent, script = Gate(tmp_path / "gate", "stubborn"), make(stage.model)[0], []
+    for level in range(depth):
+        script.insert(0, Call(agent.name, {"prompt": "Go"}))
+        agent = Agent(stage.model, name=f"caller{level}", tools=[agent])
+    stage.play(*script, gate.call)
+    async with hosted(create_app(agent, runtime=runtime, drain=0)) as old, old.http() as http:
+        id = await start(http, agent=agent.name)
+        await gate.entered()
+    if status == "cancelled":
+        assert not (await runtime.cancel(id, timeout=0)).confirmed
+    gate.open()
+    async with hosted(create_app(agent, runtime=runtime, drain=0)) as new, new.http() as http:
+        turn = await ended(http, id)
+    assert (turn["status"], outcomes(turn), gate.runs) == (status, [status], 1)
+
+
 async def test_a_turn_that_is_slow_to_prepare_does_not_start_after_the_drain(stage, runtime):
     preparing, go_on = asyncio.Event(), asyncio.Event()
 

@@ -137,6 +137,7 @@ class ChildWorker(Subagent):
         except Exception as error:
             job.finish(Ending(error=error, entered=False))
             return
+        child.driver.callers = (parent.driver, *parent.driver.callers)
         if self._stop is not None:
             child.driver.stop(self._stop)
         await self._accompany(child, job.order.id)

@@ -123,6 +123,8 @@ class Driver(View):
         """Set by `release`. The turn goes on without this driver."""
         self.pacer: Pacer | None = None
         """While this is set, each pass waits for it first. It delays no halt."""
+        self.callers: tuple[Driver, ...] = ()
+        """For a sub-agent, the drivers of the turns above it. The nearest is first."""
         self._loop = waker.loop
         self._between_passes = False
         self._lock = threading.Lock()
@@ -408,7 +410,15 @@ class Driver(View):
         if facts and self.released:
             self.journal.submit(lambda store: self._pass_on(store, facts))
         elif facts:
-            self.journal.submit(lambda s: outside_writes.record_late(s, self.turn, facts))
+            self.journal.submit(lambda store: self._record_late(store, facts))
+
+    def _record_late(self, store: Store, facts: Sequence[Event]) -> None:
+        """Store late facts, and give up the suspended callers that were kept only for this turn."""
+        outside_writes.lock_tree(store, self.turn)
+        outside_writes.record_late(store, self.turn, facts)
+        for caller in self.callers:
+            if caller.orphaned:  # Until then, it is still to try that itself.
+                outside_writes.record_late(store, caller.turn, ())
 
     def _pass_on(self, store: Store, facts: Sequence[Event]) -> None:
         """Store, as any outsider would, what came too late for the release. Such as a stop."""
