@@ -1,15 +1,16 @@
 """Stops, retries and shutdowns that arrive at an awkward moment."""
 
 import asyncio
+import threading
 
 import pytest
 
 from pullcord import Agent
 from pullcord.runtime.lifecycle import resumer
 from pullcord.server import create_app
-from pullcord.testing import Call
+from pullcord.testing import Call, Hold
 from tests.server.served_agents import make
-from tests.server.support import WAIT_S, Gate, ended, hosted, make_key, outcomes, start
+from tests.server.support import WAIT_S, Gate, ended, hosted, make_key, outcomes, start, until
 
 RETRY = {"x-stainless-retry-count": "1"}
 
@@ -135,6 +136,30 @@ async def test_a_suspended_turn_is_let_go_once_its_sub_agents_abandoned_call_end
     async with hosted(create_app(agent, runtime=runtime, drain=0)) as new, new.http() as http:
         turn = await ended(http, id)
     assert (turn["status"], outcomes(turn), gate.runs) == (status, [status], 1)
+
+
+async def test_a_suspended_turn_is_let_go_once_a_finished_sub_agents_thread_ends(
+    stage, runtime, monkeypatch
+):
+    monkeypatch.setattr(resumer, "ORPHANS_EVERY_S", 0.02)
+    go_on = threading.Event()
+
+    def leave_a_thread() -> str:
+        def linger():
+            go_on.wait(WAIT_S)
+
+        threading.Thread(target=linger).start()
+        return "Started."
+
+    child = Agent(stage.model, name="child", tools=[leave_a_thread])
+    agent = Agent(stage.model, name="helper", tools=[child])
+    stage.play(Call("child", {"prompt": "Go"}), Call("leave_a_thread"), "Left.", [Hold()], "Done.")
+    async with hosted(create_app(agent, runtime=runtime, drain=0)) as old, old.http() as http:
+        id = await start(http)
+        await until(lambda: len(stage.requests) == 4)
+    go_on.set()
+    async with hosted(create_app(agent, runtime=runtime, drain=0)) as new, new.http() as http:
+        assert (await ended(http, id))["output"] == "Done."
 
 
 async def test_a_turn_that_is_slow_to_prepare_does_not_start_after_the_drain(stage, runtime):

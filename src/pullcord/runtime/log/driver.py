@@ -409,16 +409,18 @@ class Driver(View):
         facts, self._facts = self._facts, []
         if facts and self.released:
             self.journal.submit(lambda store: self._pass_on(store, facts))
-        elif facts:
+        elif facts or (self.state.ending and any(caller.orphaned for caller in self.callers)):
             self.journal.submit(lambda store: self._record_late(store, facts))
 
     def _record_late(self, store: Store, facts: Sequence[Event]) -> None:
         """Store late facts, and give up the suspended callers that were kept only for this turn."""
         outside_writes.lock_tree(store, self.turn)
         outside_writes.record_late(store, self.turn, facts)
-        for caller in self.callers:
-            if caller.orphaned:  # Until then, it is still to try that itself.
-                outside_writes.record_late(store, caller.turn, ())
+        row = store.turn_again(self.turn) if self.callers else None
+        if row is not None and (row.ownerless or not row.summary.active):
+            for caller in self.callers:
+                if caller.orphaned:  # Until then, it is still to try that itself.
+                    outside_writes.record_late(store, caller.turn, ())
 
     def _pass_on(self, store: Store, facts: Sequence[Event]) -> None:
         """Store, as any outsider would, what came too late for the release. Such as a stop."""
