@@ -419,7 +419,8 @@ class Driver(View):
         row = store.turn_again(self.turn) if self.callers else None
         if row is not None and (row.ownerless or not row.summary.active):
             for caller in self.callers:
-                if caller.orphaned:  # Until then, it is still to try that itself.
+                # Read inside the write: a caller that retires later gives itself up after it.
+                if caller.orphaned:
                     outside_writes.record_late(store, caller.turn, ())
 
     def _pass_on(self, store: Store, facts: Sequence[Event]) -> None:
